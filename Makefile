@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint benchmarks
+
+demo: .venv/.installed
+	$(BIN)/bandprobe demo
+
+test: .venv/.testing
+	$(BIN)/pytest -q -n 2
+
+lint: .venv/.testing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmarks: .venv/.testing
+	$(BIN)/pip install -q -e ".[benchmarks]"
+	$(BIN)/python benchmarks/fixed_step.py
+	$(BIN)/python benchmarks/autoattack.py
+
+.venv/.installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -e .
+	touch $@
+
+# torchattacks is a test oracle. Its own pins would downgrade the environment, hence --no-deps.
+.venv/.testing: .venv/.installed
+	$(BIN)/pip install -q -e ".[test,lint]" pyautoattack
+	$(BIN)/pip install -q --no-deps torchattacks
+	touch $@

@@ -1,0 +1,1 @@
+"""Attacks: frozen recipes that hold no model and no budget."""

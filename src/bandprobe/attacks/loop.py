@@ -1,0 +1,86 @@
+"""The one gradient loop. Named attacks are recipes of stages and a stepper on it."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from bandprobe.attacks.losses import Loss, log_odds
+from bandprobe.attacks.problem import Attack, Found, Probe, Problem, Walk
+from bandprobe.core.rows import slices
+
+Gradient = Callable[[Walk, Tensor], Probe]
+
+
+class Stage(Protocol):
+    def __call__(self, inner: Gradient, walk: Walk, point: Tensor) -> Probe:
+        """Wrap the gradient call: a stage may change where it is taken, how often, and what comes back."""
+
+
+class Stepper(Protocol):
+    def __call__(self, walk: Walk, probe: Probe, steps: int) -> Tensor:
+        """The next allowed point."""
+
+
+@dataclass(frozen=True, repr=False)
+class GradientAttack(Attack):
+    steps: int
+    stepper: Stepper
+    stages: tuple[Stage, ...] = ()
+    loss: Loss = log_odds
+    random_start: bool = False
+    restarts: int = 1
+
+    def run(self, problem: Problem) -> Tensor:
+        if self.restarts == 1:
+            return self.search(problem).point
+        found = Found.nothing(problem)
+        rows = torch.arange(len(problem), device=found.point.device)
+        for restart in range(self.restarts):
+            part = problem[rows].fork("restart", restart) if restart else problem
+            attempt = self.search(part)
+            margin = attempt.margin if problem.retire else part.margin(attempt.point, "choice")
+            found.record(rows, attempt.point, margin)
+            if problem.retire and not len(rows := rows[~problem.fooled(margin)]):
+                break
+        return found.point
+
+    def search(self, problem: Problem, start: Tensor | None = None) -> Found:
+        """With `problem.retire` each row's best point; otherwise its last, whose margin is not measured."""
+        # Small blocks keep the loop's own tensors in cache. Retiring thins a block, so it starts with a few batches.
+        size = problem.oracle.limit.size * (4 if problem.retire else 1)
+        blocks = [
+            self._search_block(problem[rows], None if start is None else start[rows])
+            for rows in slices(len(problem), size)
+        ]
+        if len(blocks) == 1:
+            return blocks[0]
+        return Found(torch.cat([block.point for block in blocks]), torch.cat([block.margin for block in blocks]))
+
+    def _search_block(self, problem: Problem, start: Tensor | None) -> Found:
+        if start is None and self.random_start:
+            start = problem.region.random_point(problem.draws.fork("start"))
+        walk = Walk(problem, torch.zeros_like(problem.region.clean) if start is None else start)
+        gradient: Gradient = self._probe
+        for stage in reversed(self.stages):
+            gradient = functools.partial(stage, gradient)
+
+        for walk.step in range(self.steps):
+            probe = gradient(walk, walk.point)
+            if problem.retire:
+                going_on = walk.visit(probe.margin)
+                if not len(walk):
+                    return walk.found
+                probe = Probe(*(part[going_on] for part in probe))
+            walk.point = self.stepper(walk, probe, self.steps)
+
+        if not problem.retire:
+            return Found(walk.point, walk.found.margin)
+        walk.visit(walk.problem.margin(walk.point))
+        return walk.found
+
+    def _probe(self, walk: Walk, point: Tensor) -> Probe:
+        return walk.problem.probe(point, self.loss, walk.step)

@@ -1,0 +1,154 @@
+"""What an attack is handed, what it hands back, and the row bookkeeping that all attacks share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bandprobe.attacks.losses import Goal, Loss
+from bandprobe.core.batching import BatchLimit
+from bandprobe.core.randomness import Draws
+from bandprobe.threat.region import Region
+
+
+class NoGradientError(RuntimeError):
+    """The model's output is not connected to its input by autograd."""
+
+
+@dataclass(frozen=True)
+class Oracle:
+    """The model as the attacker sees it."""
+
+    classify: Callable[[Tensor, Draws], Tensor]
+    limit: BatchLimit
+    random: bool = False
+    draws: int = 1  # how many draws of a random model each query averages
+    slack: float = 0.0  # how far past the boundary an image must be for the judge to agree
+
+    def logits(self, images: Tensor, draws: Draws) -> Tensor:
+        with torch.no_grad():
+            return torch.cat(self.limit.map(lambda rows: self.classify(images[rows], draws[rows]), len(images)))
+
+
+class Probe(NamedTuple):
+    loss: Tensor
+    margin: Tensor
+    gradient: Tensor
+
+
+@dataclass(frozen=True)
+class Problem:
+    """With `retire`, the model attacked is also the judge, so an attack may drop an image once it is fooled."""
+
+    region: Region
+    goal: Goal
+    oracle: Oracle
+    draws: Draws
+    retire: bool = False
+
+    def __len__(self) -> int:
+        return len(self.region.clean)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Problem":
+        return Problem(self.region[rows], self.goal[rows], self.oracle, self.draws[rows], self.retire)
+
+    def fork(self, *labels: str | int) -> "Problem":
+        return replace(self, draws=self.draws.fork(*labels))
+
+    def fooled(self, margin: Tensor) -> Tensor:
+        return margin < -self.oracle.slack
+
+    def margin(self, point: Tensor, step: int | str = 0) -> Tensor:
+        images = self.region.render(point)
+        margins = [self.goal.margin(self.oracle.logits(images, draws)) for draws in self._model_draws(step)]
+        return torch.stack(margins).mean(0)
+
+    def probe(self, point: Tensor, loss: Loss, step: int | str = 0) -> Probe:
+        """Loss, margin and the loss's gradient at a point, averaged over the draws of a random model."""
+        images = self.region.render(point)
+        first, *others = self._model_draws(step)
+        total = self._probe_once(images, loss, first)
+        for draws in others:
+            total = Probe(*(a + b for a, b in zip(total, self._probe_once(images, loss, draws), strict=True)))
+        count = self.oracle.draws
+        return Probe(total.loss / count, total.margin / count, self.region.pull_back(total.gradient))
+
+    def _model_draws(self, step: int | str) -> list[Draws]:
+        return [self.draws.fork("model", step, draw) for draw in range(self.oracle.draws)]
+
+    def _probe_once(self, images: Tensor, loss: Loss, draws: Draws) -> Probe:
+        def work(rows: slice) -> Probe:
+            goal, inputs = self.goal[rows], images[rows].detach().requires_grad_()
+            with torch.enable_grad():
+                logits = self.oracle.classify(inputs, draws[rows])
+                values = loss(logits, goal)
+                gradient = input_gradient(values.sum(), inputs)
+            return Probe(values.detach(), goal.margin(logits.detach()), gradient)
+
+        parts = self.oracle.limit.map(work, len(images))
+        return parts[0] if len(parts) == 1 else Probe(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def input_gradient(total: Tensor, inputs: Tensor, keep_graph: bool = False) -> Tensor:
+    gradient = None
+    if total.requires_grad:
+        (gradient,) = torch.autograd.grad(total, inputs, retain_graph=keep_graph, allow_unused=True)
+    if gradient is None:
+        raise NoGradientError("the model's output does not depend on its input through autograd")
+    return gradient.contiguous().nan_to_num(0.0, 0.0, 0.0)
+
+
+@dataclass
+class Found:
+    """The best point per row so far, and its margin."""
+
+    point: Tensor
+    margin: Tensor
+
+    @classmethod
+    def nothing(cls, problem: Problem) -> "Found":
+        clean = problem.region.clean
+        return cls(torch.zeros_like(clean), clean.new_full((len(clean),), torch.inf))
+
+    def record(self, rows: Tensor, point: Tensor, margin: Tensor) -> None:
+        """Keep the points that beat their row's best. No row may be named twice."""
+        better = (margin < self.margin[rows]).nonzero()[:, 0]
+        self.point.index_copy_(0, rows[better], point.index_select(0, better))
+        self.margin[rows[better]] = margin[better].to(self.margin)
+
+
+class Attack(ABC):
+    spec: str
+
+    def __repr__(self) -> str:
+        return getattr(self, "spec", type(self).__name__)
+
+    @abstractmethod
+    def run(self, problem: Problem) -> Tensor:
+        """One allowed point per row of the problem."""
+
+
+class Walk:
+    """The rows that an iterative attack still works on, with whatever it remembers about each."""
+
+    def __init__(self, problem: Problem, point: Tensor) -> None:
+        self.problem, self.point, self.step = problem, point, 0
+        self.rows = torch.arange(len(problem), device=point.device)
+        self.state: dict[str, Tensor] = {}
+        self.found = Found.nothing(problem)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def visit(self, margin: Tensor) -> Tensor | slice:
+        """Record the current point and retire fooled rows where that is sound. Returns the rows that go on."""
+        self.found.record(self.rows, self.point, margin)
+        if not self.problem.retire or not (done := self.problem.fooled(margin)).any():
+            return slice(None)
+        going_on = (~done).nonzero()[:, 0]
+        self.problem, self.point, self.rows = self.problem[going_on], self.point[going_on], self.rows[going_on]
+        self.state = {name: value[going_on] for name, value in self.state.items()}
+        return going_on

@@ -1,0 +1,1 @@
+"""Specs, the registry, per-image randomness, errors and safe writes."""

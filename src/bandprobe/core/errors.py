@@ -1,0 +1,28 @@
+"""The error that blames the input rather than bandprobe, and helpers to word it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause and the remedy; the command line exits with status 2."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else lists them."""
+    names = sorted(known)
+    if near := difflib.get_close_matches(name.lower()[:100], names, n=1):
+        return f"Did you mean {near[0]!r}?"
+    return f"Choose from: {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}."
+
+
+def brief(error: BaseException) -> str:
+    """Another library's error, cut to one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:200].rstrip('.')}" if lines else type(error).__name__
+
+
+def quoted(value: object, limit: int = 80) -> str:
+    """A user's value for a message: escaped and of bounded length."""
+    text = repr(value)
+    return text if len(text) <= limit else f"{text[: limit - 20]}...{text[-17:]}"

@@ -1,0 +1,89 @@
+"""Writes that never leave half a file, and output folders that never lose earlier work."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from bandprobe.core.errors import InputError, brief
+
+PathLike = str | os.PathLike[str]
+FORMAT = 1
+IDENTITY = "run.json"
+# All that any command writes into its output folder. Nothing else there is ever touched.
+OUTPUTS = (
+    "summary.json", "per_image.csv", "report.html", "gallery.npz", "adversarial", "store",
+    "model.safetensors", "checkpoint.safetensors", "card.json", "detector.safetensors", IDENTITY,
+)  # fmt: skip
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON file that bandprobe wrote, in a format that this version knows."""
+    try:
+        content = json.loads(path.read_bytes())
+        version = int(content["format"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"Cannot read {path} ({brief(error)}). Name a folder that bandprobe wrote.") from None
+    if version > FORMAT:
+        raise InputError(f"{path} has format {version}, and this version reads up to {FORMAT}. Upgrade bandprobe.")
+    return content
+
+
+@contextmanager
+def claimed_folder(folder: PathLike, identity: dict[str, Any], overwrite: bool) -> Iterator[Path]:
+    """Hold `folder` for the run that `identity` describes: the same run resumes, another needs `overwrite`."""
+    path = Path(folder).expanduser()
+    identity = json.loads(json.dumps({"format": FORMAT, **identity}))
+    lock = FileLock(path / ".lock", timeout=0)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"Another run is writing to {path}. Wait for it, or choose another folder.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {path} ({brief(error)}). Choose another folder.") from None
+    try:
+        _clear_or_refuse(path, identity, overwrite)
+        write_json(path / IDENTITY, identity)
+        yield path
+    finally:
+        lock.release()
+
+
+def _clear_or_refuse(path: Path, identity: dict[str, Any], overwrite: bool) -> None:
+    found = [path / name for name in OUTPUTS if name != IDENTITY and (path / name).exists()]
+    if not found:
+        return
+    if not (path / IDENTITY).exists():
+        raise InputError(f"{found[0]} exists and belongs to no bandprobe run. Move it, or choose another folder.")
+    if overwrite:
+        for entry in found:
+            shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+    elif (earlier := read_json(path / IDENTITY)) != identity:
+        changed = ", ".join(key for key in {**earlier, **identity} if earlier.get(key) != identity.get(key))
+        raise InputError(
+            f"{path} holds a different run (it differs in: {changed}). "
+            "Choose another folder, or replace it with --overwrite (overwrite=True in Python)."
+        )

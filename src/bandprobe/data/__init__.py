@@ -1,0 +1,1 @@
+"""The boundary where images and labels come in."""

@@ -1,0 +1,129 @@
+"""Images and labels held in arrays: checked, and brought to one form."""
+
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from bandprobe.core.errors import InputError, brief
+
+MAX_UNPACKED_BYTES = 8 * 2**30
+# Undoing a normalisation leaves errors of this order, at most, in float32.
+RANGE_TOLERANCE = 1e-5
+_CHANNELS = (1, 2, 3, 4)
+
+
+def as_tensor(values: Any, what: str) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach()
+    try:
+        if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
+            return torch.stack(list(values)).detach()
+        array = np.asarray(values)
+        array = array.astype(np.int64) if array.dtype.kind == "u" and array.itemsize > 1 else array
+        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"Cannot read the {what} ({brief(error)}). Give a numeric array of one shape.") from None
+
+
+def as_images(values: Any, count: int | None = None) -> Tensor:
+    """NCHW images, uint8 or floats in [0, 1], sharing memory with `values` where possible.
+
+    `count`, the number of labels, tells one colour image from a stack of grey ones.
+    """
+    images = as_tensor(np.array(values)[None] if isinstance(values, Image) else values, "images")
+    if images.numel() == 0:
+        raise InputError("There are no images. Give at least one.")
+    if images.ndim == 2 and count == 1:
+        images = images[None]
+    if images.ndim == 3:
+        single = count == 1 and len(images) != 1 if count else 3 in (images.shape[0], images.shape[2])
+        if single and not count and images.shape[0] == 3 != images.shape[2]:
+            raise InputError(
+                f"Shape {tuple(images.shape)} could be one colour image or three grey ones. Give (N, C, H, W)."
+            )
+        images = images[None] if single else images[:, None]
+    elif images.ndim != 4:
+        raise InputError(f"The images have shape {tuple(images.shape)}. Give (N, C, H, W).")
+    if images.shape[1] not in _CHANNELS and images.shape[3] in _CHANNELS:
+        images = images.permute(0, 3, 1, 2)
+    return _in_range(images)
+
+
+def _in_range(images: Tensor) -> Tensor:
+    if images.dtype == torch.uint8:
+        return images
+    if images.dtype == torch.bool:
+        return images.float()
+    if images.is_complex():
+        raise InputError("The images are complex numbers. Give floats in [0, 1], or uint8.")
+    lowest, highest = float(images.min()), float(images.max())
+    if not images.is_floating_point():
+        if lowest < 0 or not 1 < highest <= 255:
+            raise InputError(f"The images are integers from {lowest:g} to {highest:g}. Give floats in [0, 1], or uint8.")
+        return images.to(torch.uint8)
+    if not np.isfinite([lowest, highest]).all():
+        raise InputError("The images hold NaN or infinite values. Repair or remove those images.")
+    tolerance = max(RANGE_TOLERANCE, 2 * torch.finfo(images.dtype).eps)
+    if lowest < -tolerance or highest > 1 + tolerance:
+        remedy = (
+            "Divide them by 255, or give them as uint8."
+            if lowest >= 0 and highest > 16
+            else "They look normalised. Give them in [0, 1], and put the normalisation in the model: "
+            "bandprobe.load_model(model, mean=..., std=...), or --mean and --std."
+        )
+        raise InputError(f"Pixel values run from {lowest:.4g} to {highest:.4g}, not from 0 to 1. {remedy}")
+    return images
+
+
+def as_floats(images: Tensor) -> Tensor:
+    """A private, contiguous copy in [0, 1], of float32 or wider."""
+    floats = images.to(torch.promote_types(images.dtype, torch.float32), memory_format=torch.contiguous_format, copy=True)
+    return floats.div_(255) if images.dtype == torch.uint8 else floats.clamp_(0, 1)
+
+
+def as_labels(values: Any, what: str = "labels") -> Tensor:
+    """Class numbers from a number, a list, a column or one-hot rows."""
+    labels = torch.atleast_1d(as_tensor(values, what)).cpu()
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        if not (((labels == 0) | (labels == 1)).all() and (labels.sum(1) == 1).all()):
+            raise InputError(f"The {what} have shape {tuple(labels.shape)} but are not one-hot. Give a class per image.")
+        return labels.int().argmax(1)
+    if labels.numel() != len(labels) or (labels.is_floating_point() and (labels % 1 != 0).any()):
+        raise InputError(f"The {what} are not whole numbers, one per image. Give each image's class number.")
+    return labels.reshape(-1).long().clone()
+
+
+def read_npz(path: Path) -> dict[str, np.ndarray | None]:
+    """The `images`, `labels`, `targets` and `classes` of an archive, under any of their usual names."""
+    names = {
+        "images": ("x", "images", "data", "x_test", "test_images", "arr_0"),
+        "labels": ("y", "labels", "label", "y_test", "test_labels", "arr_1"),
+        "targets": ("targets",),
+        "classes": ("classes", "class_names"),
+    }
+    try:
+        with zipfile.ZipFile(path) as archive:
+            unpacked = sum(entry.file_size for entry in archive.infolist())
+        if unpacked > MAX_UNPACKED_BYTES:
+            raise InputError(
+                f"{path} unpacks to {unpacked / 2**30:.1f} GiB, and the limit is {MAX_UNPACKED_BYTES // 2**30} GiB. "
+                "Split it, or use a folder of images, which streams."
+            )
+        with np.load(path, allow_pickle=False) as arrays:
+            keys = {key.lower(): key for key in arrays.files}
+            chosen = {role: next((keys[key] for key in usual if key in keys), None) for role, usual in names.items()}
+            if chosen["labels"] is None:  # torchvision's word for labels is targets
+                chosen.update(labels=chosen["targets"], targets=None)
+            if chosen["images"] is None or (chosen["labels"] is None and len(keys) > 1):
+                raise InputError(f"{path} holds the arrays {arrays.files[:8]}. Name the images x and the labels y.")
+            return {role: None if key is None else arrays[key] for role, key in chosen.items()}
+    except InputError:
+        raise
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"Cannot read {path} ({brief(error)}). Save numeric arrays with numpy.savez.") from None

@@ -1,0 +1,76 @@
+"""From labels as people write them to a model's class indices."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+
+from bandprobe.core.errors import InputError, quoted, suggest
+from bandprobe.models.classifier import ModelInfo
+from bandprobe.models.imagenet import imagenet_names, wordnet_ids
+
+_IMAGENET = (1000, 1001)
+
+
+def class_indices(labels: Sequence[str], info: ModelInfo, folders: Sequence[str] | None) -> tuple[dict[str, int], str]:
+    """Each distinct label's index, and in words the rule that gave it."""
+    distinct = sorted(set(labels))
+    named = _by_name(distinct, info.class_names or ())
+    if len(named) == len(distinct):
+        return _unambiguous(named, info.class_names or ()), "name"
+    numbers = {label: _number(label) for label in distinct}
+    if None not in numbers.values():
+        return {label: number for label, number in numbers.items() if number is not None}, "number"
+    if info.classes in _IMAGENET and (not info.class_names or "tench" in " ".join(info.class_names[:2])):
+        shift = info.classes - 1000
+        ids = {wordnet: index + shift for index, wordnet in enumerate(wordnet_ids())}
+        if all(label[:9].lower() in ids for label in distinct):
+            return {label: ids[label[:9].lower()] for label in distinct}, "WordNet id"
+        if len(guessed := _by_name(distinct, imagenet_names(info.classes))) == len(distinct):
+            return _unambiguous(guessed, imagenet_names(info.classes)), "ImageNet name"
+
+    order = list(folders or distinct)
+    unknown = next(label for label in distinct if label not in named and numbers[label] is None)
+    if info.class_names and (named or len(order) != len(info.class_names)):
+        options = {synonym.strip() for name in info.class_names for synonym in name.split(",")}
+        raise InputError(
+            f"The model has no class {quoted(unknown)}. {suggest(unknown, options)} "
+            "If the model's class names are wrong, give them with --classes."
+        )
+    if folders is None and any(number is not None for number in numbers.values()):
+        raise InputError(f"The labels mix numbers with the text {quoted(unknown)}. Use numbers only, or names only.")
+    return {label: index for index, label in enumerate(order)}, "alphabetical order"
+
+
+def _number(label: str) -> int | None:
+    """7, 007, 7.0 and 7,00 are all seven. Three decimals might be a thousands separator, so they are no number."""
+    match = re.fullmatch(r"([+-]?\d{1,9})([.,](0{1,2}|0{4,}))?", label)
+    if not match and re.fullmatch(r"\d(\.\d+)?[eE]\+?0?\d", label) and float(label).is_integer():
+        return int(float(label))
+    return int(match[1]) if match else None
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
+
+
+def _by_name(labels: Sequence[str], class_names: Sequence[str]) -> dict[str, list[int]]:
+    """A label may be a class's whole name, its first synonym or any synonym, in that order of preference."""
+    exact, whole, first, other = (defaultdict(list) for _ in range(4))  # type: ignore[var-annotated]
+    for index, name in enumerate(class_names):
+        synonyms = [_plain(synonym) for synonym in name.split(",")]
+        exact[name].append(index)
+        whole[_plain(name)].append(index)
+        first[synonyms[0]].append(index)
+        for synonym in set(synonyms[1:]):
+            other[synonym].append(index)
+    found = {label: exact[label] or whole[key] or first[key] or other[key] for label in labels if (key := _plain(label))}
+    return {label: indices for label, indices in found.items() if indices}
+
+
+def _unambiguous(named: dict[str, list[int]], class_names: Sequence[str]) -> dict[str, int]:
+    for label, indices in named.items():
+        if len(indices) > 1:
+            options = " or ".join(f"{index} ({class_names[index]!r})" for index in indices)
+            raise InputError(f"{quoted(label)} could be class {options}. Use class numbers or WordNet ids.")
+    return {label: indices[0] for label, indices in named.items()}

@@ -1,0 +1,90 @@
+"""Any model as a function from [0, 1] images to (images, classes) logits."""
+
+from collections import Counter
+
+import torch
+from torch import Tensor, nn
+
+from bandprobe.core.batching import BatchLimit
+from bandprobe.core.errors import InputError
+from bandprobe.core.randomness import Draws
+from bandprobe.models.classifier import Model, first_weight, info_of, scores_in
+
+
+def unwrapped(model: Model) -> Model:
+    """The module inside DataParallel or torch.compile, which only spread or speed up the same function."""
+    while True:
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif isinstance(model, nn.Module) and "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        else:
+            return model
+
+
+class Adapter:
+    """Hides a model's precision, device, output form and in-place habits, and counts its passes."""
+
+    def __init__(self, model: Model, limit: BatchLimit | None = None, passes: Counter[str] | None = None) -> None:
+        self.model, self.limit = model, limit
+        self.passes: Counter[str] = Counter() if passes is None else passes
+        self.like: Tensor | None = like if (like := first_weight(model)).numel() else None
+        self.outputs = info_of(model).outputs
+        self.refused_sizes: set[torch.Size] = set()
+
+    def __call__(self, images: Tensor) -> Tensor:
+        if self.limit and len(images) > self.limit.size:
+            return torch.cat([self(part) for part in images.split(self.limit.size)])
+        scores = self.scores(images)
+        if self.outputs is None:
+            self.outputs = "probabilities" if self._gives_probabilities(images, scores.detach()) else "logits"
+        return as_logits(scores, self.outputs == "probabilities")
+
+    def scores(self, images: Tensor) -> Tensor:
+        like = images if self.like is None else self.like
+        output = scores_in(self.model(images.to(like.device, like.dtype, copy=True)))
+        if output.ndim == 0 or (len(images) == 1 and len(output) != 1 and output.ndim == 1):
+            output = output[None]  # the model squeezed a batch of one
+        if len(output) != len(images) or sum(side > 1 for side in output.shape[1:]) > 1:
+            raise InputError(
+                f"The model returns shape {tuple(output.shape)} for {len(images)} images. "
+                "It must return one score per class for each image."
+            )
+        if not output.is_floating_point() and output.numel() == len(images):
+            raise InputError("The model returns class numbers. Return its scores, or the classes one-hot as floats.")
+        self.passes["forward"] += len(images)
+        scores = output.reshape(len(images), -1).to(images.device, torch.promote_types(images.dtype, torch.float32))
+        if scores.requires_grad:
+            count = len(images)
+            scores.register_hook(lambda _: self.passes.update(backward=count))
+        return scores
+
+    def _gives_probabilities(self, images: Tensor, scores: Tensor) -> bool:
+        if scores.min() < 0 or scores.max() > 1:
+            return False
+        if scores.shape[1] > 1:
+            return bool(((scores.sum(1) - 1).abs() < 0.02).all())
+        # A lone logit may lie in [0, 1] on these images by chance, but not on wild ones and their negatives too.
+        image = images[:1].detach()
+        noise = Draws.of(0, torch.zeros(1, device=images.device)).normal(*images.shape[1:]).to(images)
+        for wild in (image * 1e3, noise * 1e3, torch.full_like(image, 1e3)):
+            for sign in (1, -1):
+                try:
+                    with torch.no_grad():
+                        score = self.scores(sign * wild)
+                except (AssertionError, ValueError, RuntimeError):
+                    continue  # the model checks its input's range
+                if score.min() < 0 or score.max() > 1:
+                    return False
+        return True
+
+
+def as_logits(scores: Tensor, probabilities: bool) -> Tensor:
+    if scores.shape[1] == 1:
+        scores = torch.cat([1 - scores if probabilities else torch.zeros_like(scores), scores], 1)
+    return (scores + torch.finfo(scores.dtype).tiny).log() if probabilities else scores
+
+
+def predictions(logits: Tensor) -> Tensor:
+    """The top class, or -1, which is never right, where the model returned NaN."""
+    return torch.where(logits.isnan().any(1), -1, logits.argmax(1))

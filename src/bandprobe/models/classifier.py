@@ -1,0 +1,94 @@
+"""A network together with what it expects of its input."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from bandprobe.core.errors import InputError
+
+Model = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What is known about a model. A field is None when nobody has said."""
+
+    name: str = "model"
+    classes: int | None = None
+    class_names: tuple[str, ...] | None = None
+    channels: int | None = None
+    size: tuple[int, int] | None = None
+    prepare: Callable[[Image], Tensor] | None = None  # the model's own resize and crop, to uint8 CHW
+    outputs: str | None = None  # "logits" or "probabilities"
+
+
+class Classifier(nn.Module):
+    """[0, 1] NCHW images to scores: resizes to the network's size, normalises, and unwraps the output."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self, network: Model, info: ModelInfo, mean: Sequence[float] = (0.0,), std: Sequence[float] = (1.0,)
+    ) -> None:
+        super().__init__()
+        self.network, self.info = network, info
+        self.architecture: dict[str, Any] = {"kind": "own"}  # how a weight file says to rebuild the network
+        self.card: dict[str, Any] = {}
+        self.training = getattr(network, "training", False)
+        like = first_weight(network)
+        for name, values in (("mean", mean), ("std", std)):
+            self.register_buffer(name, like.new_tensor(values).view(-1, 1, 1), persistent=False)
+
+    def normalises(self) -> bool:
+        return bool(self.mean.any() or (self.std != 1).any())
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.info.size and x.shape[-2:] != self.info.size:
+            x = resized(x, self.info.size)
+        if x.shape[1] == 1 and self.info.channels:
+            x = x.expand(-1, self.info.channels, -1, -1)
+        return scores_in(self.network((x - self.mean) / self.std))
+
+
+def resized(x: Tensor, size: Sequence[int]) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return F.interpolate(wide, tuple(size), mode="bilinear", antialias=x.shape[-1] > size[-1]).to(x.dtype)
+
+
+def first_weight(model: Model) -> Tensor:
+    """A tensor with the model's precision and device."""
+    tensors = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
+    return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.zeros(0))
+
+
+def info_of(model: Model) -> ModelInfo:
+    info = getattr(model, "info", None)
+    return info if isinstance(info, ModelInfo) else ModelInfo(getattr(model, "__name__", type(model).__name__))
+
+
+def scores_in(output: Any) -> Tensor:
+    """The class scores in whatever a model returned: a tensor, an array, a transformers object, a dict or a tuple."""
+    if isinstance(output, Tensor):
+        return output
+    if hasattr(output, "logits"):
+        return scores_in(output.logits)
+    if isinstance(output, Mapping):
+        names = {str(key).lower(): key for key in output}
+        for name in ("logits", "logit", "out", "output", "outputs", "scores", "probs", "probabilities", "pred"):
+            if name in names:
+                return scores_in(output[names[name]])
+        if len(output) == 1:
+            return scores_in(*output.values())
+        raise InputError(f"The model returns a dict with the keys {list(output)}. Name the class scores 'logits'.")
+    if isinstance(output, tuple | list) and output:
+        # A leading scalar is a loss, and a leading feature map is no set of scores.
+        return scores_in(next((item for item in output if getattr(item, "ndim", 0) in (1, 2)), output[0]))
+    if hasattr(output, "__array__"):
+        return torch.as_tensor(output)
+    raise InputError(f"The model returns a {type(output).__name__}. It must return one score per class.")

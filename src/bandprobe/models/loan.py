@@ -1,0 +1,100 @@
+"""Borrowing a user's model, and handing it back exactly as it came."""
+
+import copy
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from bandprobe.core.errors import InputError, brief, quoted
+from bandprobe.core.randomness import kept_random_state
+from bandprobe.models.classifier import Model, first_weight
+
+# The layers whose behaviour depends on the mode. A model with none of them is switched without a note.
+_MODAL = (nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd, nn.RReLU)
+
+
+class Loan:
+    """Puts modules in eval mode; closing `stack` restores their modes, buffers and gradients."""
+
+    def __init__(self, stack: ExitStack, keep_mode: bool) -> None:
+        self.stack, self.keep_mode = stack, keep_mode
+        self.modules: dict[int, nn.Module] = {}
+        self.switched = False
+
+    def adopt(self, model: Model) -> None:
+        owner = getattr(model, "__self__", model)
+        if not isinstance(owner, nn.Module) or id(owner) in self.modules:
+            return
+        for module in owner.modules():
+            if id(module) not in self.modules:
+                self.modules[id(module)] = module
+                self._remember(module)
+                self.switched |= module.training and not self.keep_mode and isinstance(module, _MODAL)
+        if not self.keep_mode:
+            owner.eval()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Adopt every module as it is called, which finds those that a function closes over."""
+        thread = threading.get_ident()
+
+        def adopt(module: nn.Module, _: object) -> None:
+            if threading.get_ident() == thread:
+                self.adopt(module)
+
+        with nn.modules.module.register_module_forward_pre_hook(adopt):
+            yield
+
+    def _remember(self, module: nn.Module) -> None:
+        self.stack.callback(setattr, module, "training", module.training)
+        for name, buffer in module.named_buffers(recurse=False):
+            self.stack.callback(_restore, module, name, buffer, buffer.detach().clone())
+        for parameter in module.parameters(recurse=False):
+            self.stack.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
+
+
+def _restore(module: nn.Module, name: str, buffer: Tensor, values: Tensor) -> None:
+    if buffer.layout == torch.strided and not torch.equal(buffer, values):
+        buffer.data = values
+    if getattr(module, name) is not buffer:
+        setattr(module, name, buffer)
+
+
+@contextmanager
+def borrowed(models: list[Model], device: torch.device | None = None, keep_mode: bool = False) -> Iterator[Loan]:
+    """Inside, autograd works even if the caller turned it off. Afterwards the models and random state are as before."""
+    devices = {first_weight(model).device for model in models} | ({device} if device else set())
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(kept_random_state(list(devices)))
+        loan = Loan(stack, keep_mode)
+        for model in models:
+            loan.adopt(model)
+        yield loan
+
+
+def choose_device(device: str | torch.device | None, model: Model | None = None) -> torch.device:
+    """The device asked for; or else the model's accelerator, or CUDA if it is there and the model can be moved."""
+    if device is None:
+        own = first_weight(model).device if model is not None else torch.device("cpu")
+        movable = model is None or isinstance(model, nn.Module)
+        device = "cuda" if own.type == "cpu" and movable and torch.cuda.is_available() else own
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"Cannot use the device {quoted(str(device))} ({brief(error)}). Try --device cpu.") from None
+
+
+def placed(model: Model, device: torch.device) -> Model:
+    """The model itself if autograd can use it on `device`, and otherwise a copy there."""
+    if not isinstance(model, nn.Module):
+        return model
+    tensors = [*model.parameters(), *model.buffers()]
+    if all(tensor.device == device and not tensor.is_inference() for tensor in tensors):
+        return model
+    return copy.deepcopy(model).to(device)

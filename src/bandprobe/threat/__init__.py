@@ -1,0 +1,1 @@
+"""What an attacker may do: a norm, a budget and a frequency band."""

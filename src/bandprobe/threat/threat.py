@@ -1,0 +1,72 @@
+"""The threat model."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from bandprobe.core.errors import InputError, quoted
+from bandprobe.core.fingerprints import fingerprint
+from bandprobe.core.registry import build
+from bandprobe.core.specs import parse_number, show_pixels
+from bandprobe.threat.bands import Band, MaskBand, mask
+
+_NORMS = {"linf": "linf", "inf": "linf", "l2": "l2", "2": "l2"}
+
+
+@dataclass(frozen=True, init=False)
+class Threat:
+    """What the attacker may add to an image.
+
+    `eps` is the budget in [0, 1] pixel units and `norm` is "linf" or "l2". `band` confines the perturbation to some
+    frequencies: a spec such as "low(96)", a band, or a DCT mask. Clipping to the budget lets a little energy leak out
+    of a band; `strict=True` keeps that under 0.1%.
+    """
+
+    eps: float
+    norm: str
+    band: Band | None
+    strict: bool
+
+    def __init__(
+        self,
+        eps: float | str,
+        norm: str = "linf",
+        band: str | Band | Tensor | np.ndarray | None = None,
+        strict: bool = False,
+    ) -> None:
+        known_norm = _NORMS.get(str(norm).lower().replace("-", "").replace("_", ""))
+        if known_norm is None:
+            raise InputError(f"Unknown norm {quoted(norm)}. Use 'linf' or 'l2'.")
+        if isinstance(band, Tensor | np.ndarray):
+            band = mask(band)
+        elif band is not None and not isinstance(band, Band):
+            band = build(band, "band")
+        values = {"eps": _budget(eps, known_norm), "norm": known_norm, "band": band, "strict": bool(strict)}
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    def __str__(self) -> str:
+        band = f" in {'strict ' if self.strict else ''}band {self.band}" if self.band else ""
+        return f"{'L-inf' if self.norm == 'linf' else 'L2'} {show_pixels(self.eps)}{band}"
+
+    def settings(self) -> dict[str, Any]:
+        own_mask = {"mask": fingerprint([self.band.kept])} if isinstance(self.band, MaskBand) else {}
+        band = self.band.spec if self.band else None
+        return {"eps": self.eps, "norm": self.norm, "band": band, "strict": self.strict, **own_mask}
+
+
+def _budget(eps: Any, norm: str) -> float:
+    if isinstance(eps, str):
+        eps = parse_number(eps)
+    elif isinstance(eps, Tensor | np.ndarray) and eps.ndim == 0:
+        eps = eps.item()
+    if isinstance(eps, bool) or not isinstance(eps, numbers.Real) or not math.isfinite(eps) or eps < 0:
+        raise InputError(f"eps is {quoted(eps)}. Give a number of 0 or more, such as 8/255.")
+    value = float(eps)
+    if norm == "linf" and value > 1:
+        raise InputError(f"eps is {value:g}, but pixels run from 0 to 1. Did you mean {value:g}/255?")
+    return value

@@ -1,0 +1,115 @@
+"""The training loop. Every random choice depends on the seed and the step alone, so a resumed run ends the same."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bandprobe.core.errors import InputError
+from bandprobe.core.progress import log, progress_bar
+from bandprobe.core.randomness import Draws, seed_globals
+from bandprobe.data.sources import IndexedData
+from bandprobe.models.weights import load_tensors, save_tensors
+
+CHECKPOINT_SECONDS = 30.0
+WARM_UP = 0.03
+
+StepLoss = Callable[[Tensor, Tensor, Draws], Tensor]  # of images, labels and their draws
+
+
+@dataclass(frozen=True)
+class Schedule:
+    epochs: float
+    batch_size: int
+    seed: int
+    flip: bool
+    shift: bool
+
+
+def fit(
+    network: nn.Module,
+    optimizers: list[torch.optim.Optimizer],
+    loss: StepLoss,
+    data: IndexedData,
+    schedule: Schedule,
+    checkpoint: Path,
+) -> None:
+    device = next(network.parameters()).device
+    per_epoch = max(1, len(data) // schedule.batch_size)
+    steps = math.ceil(schedule.epochs * per_epoch)
+    rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
+    start = _restore(checkpoint, network, optimizers) if checkpoint.exists() else 0
+    saved_at, losses = time.monotonic(), []
+
+    with progress_bar("Training", steps) as advance:
+        advance(start)
+        for step, batch in enumerate(data.read_each(_order(len(data), schedule, per_epoch, start, steps)), start):
+            draws = Draws.of(schedule.seed, batch.ids.to(device)).fork("step", step)
+            seed_globals(draws.global_seed(), [device])
+            labels = batch.ids if batch.labels is None else batch.labels
+            network.train().zero_grad()
+            with torch.enable_grad():
+                value = loss(_augmented(batch.images.to(device), schedule, draws), labels.to(device), draws)
+                value.backward()
+            losses.append(value.item())
+            if not math.isfinite(losses[-1]):
+                raise InputError(f"The loss became {losses[-1]} at step {step}. Train again with a lower --rate.")
+            for group, rate in rates:
+                group["lr"] = rate * min((step + 1) / (WARM_UP * steps), 1 - step / steps)
+            for optimizer in optimizers:
+                optimizer.step()
+
+            advance(1)
+            if (step + 1) % per_epoch == 0 or step + 1 == steps:
+                log.info("Epoch %.3g of %g: loss %.4f", (step + 1) / per_epoch, schedule.epochs, np.mean(losses))
+                losses = []
+            if time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
+                _save(checkpoint, network, optimizers, step + 1)
+                saved_at = time.monotonic()
+    network.eval().zero_grad()
+
+
+def _order(count: int, schedule: Schedule, per_epoch: int, start: int, steps: int) -> Iterator[np.ndarray]:
+    for step in range(start, steps):
+        epoch, position = divmod(step, per_epoch)
+        if position == 0 or step == start:
+            shuffled = np.random.default_rng([schedule.seed, epoch]).permutation(count)
+        yield shuffled[position * schedule.batch_size :][: schedule.batch_size]
+
+
+def _augmented(images: Tensor, schedule: Schedule, draws: Draws) -> Tensor:
+    count, _, height, width = images.shape
+    if schedule.shift and (reach := round(min(height, width) / 16)):
+        top, left = draws.fork("shift").integers(2 * reach + 1, 2).unbind(1)
+        windows = F.pad(images, [reach] * 4, mode="reflect").unfold(2, height, 1).unfold(3, width, 1)
+        images = windows[torch.arange(count, device=images.device), :, top, left]
+    if schedule.flip:
+        images = torch.where(draws.fork("flip").uniform(1, 1, 1) < 0.5, images, images.flip(3))
+    return images.contiguous()
+
+
+def _save(path: Path, network: nn.Module, optimizers: list[torch.optim.Optimizer], step: int) -> None:
+    tensors = {f"network/{name}": value for name, value in network.state_dict().items()}
+    for number, optimizer in enumerate(optimizers):
+        for index, state in optimizer.state_dict()["state"].items():
+            tensors.update({f"{number}/{index}/{name}": value for name, value in state.items()})
+    save_tensors(path, tensors, {"step": step})
+
+
+def _restore(path: Path, network: nn.Module, optimizers: list[torch.optim.Optimizer]) -> int:
+    tensors, description = load_tensors(path)
+    network.load_state_dict({name: tensors.pop(f"network/{name}") for name in network.state_dict()})
+    for key, value in tensors.items():
+        number, index, name = key.split("/")
+        optimizer = optimizers[int(number)]
+        weight = optimizer.param_groups[0]["params"][int(index)]
+        # The memory layout decides the order of sums, and so the last bits.
+        optimizer.state[weight][name] = torch.empty_like(weight).copy_(value) if value.ndim else value
+    log.info("Resuming from step %d.", description["step"])
+    return int(description["step"])
