@@ -33,20 +33,28 @@ class GradientAttack(Attack):
     loss: Loss = log_odds
     random_start: bool = False
     restarts: int = 1
+    rivals: int | None = None  # aim at each of this many likeliest wrong classes in turn
 
     def run(self, problem: Problem) -> Tensor:
-        if self.restarts == 1:
+        if self.restarts == 1 and not self.rivals:
             return self.search(problem).point
         found = Found.nothing(problem)
         rows = torch.arange(len(problem), device=found.point.device)
-        for restart in range(self.restarts):
-            part = problem[rows].fork("restart", restart) if restart else problem
+        variants = [problem]
+        if self.rivals:
+            logits = problem.oracle.logits(problem.region.clean, problem.draws.fork("rivals"))
+            variants = [problem.aimed(aims) for aims in problem.goal.rivals(logits, self.rivals).unbind(1)]
+        for number, variant in enumerate(variants * self.restarts):
+            part = variant[rows].fork("restart", number) if number else variant
             attempt = self.search(part)
             margin = attempt.margin if problem.retire else part.margin(attempt.point, "choice")
             found.record(rows, attempt.point, margin)
             if problem.retire and not len(rows := rows[~problem.fooled(margin)]):
                 break
         return found.point
+
+    def cost(self) -> int:
+        return 2 * self.steps + 1
 
     def search(self, problem: Problem, start: Tensor | None = None) -> Found:
         """With `problem.retire` each row's best point; otherwise its last, whose margin is not measured."""

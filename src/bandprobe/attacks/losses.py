@@ -1,7 +1,7 @@
 """What counts as success, and the per-image losses that attacks raise."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -17,7 +17,13 @@ class Goal:
     targeted: bool = False
 
     def __getitem__(self, rows: Tensor | slice) -> "Goal":
-        return Goal(self.labels[rows], None if self.aims is None else self.aims[rows], self.targeted)
+        return replace(self, labels=self.labels[rows], aims=None if self.aims is None else self.aims[rows])
+
+    def rivals(self, logits: Tensor, count: int) -> Tensor:
+        """Per row, the classes worth aiming at: the target, or the `count` likeliest wrong ones."""
+        if self.targeted and self.aims is not None:
+            return self.aims[:, None]
+        return without(logits, self.labels).topk(min(count, logits.shape[1] - 1)).indices
 
     def margin(self, logits: Tensor) -> Tensor:
         """How far the logits are from success; negative once the goal is met."""

@@ -1,8 +1,9 @@
 """What an attack is handed, what it hands back, and the row bookkeeping that all attacks share."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,9 @@ class Oracle:
     random: bool = False
     draws: int = 1  # how many draws of a random model each query averages
     slack: float = 0.0  # how far past the boundary an image must be for the judge to agree
+    differentiable: bool = True
+    sketch: Callable[[Tensor, Draws], Tensor] | None = None  # a cheaper, noisier stand-in for a long average
+    passes: Counter[str] = field(default_factory=Counter)  # through the underlying network, kept up to date by it
 
     def logits(self, images: Tensor, draws: Draws) -> Tensor:
         with torch.no_grad():
@@ -58,13 +62,20 @@ class Problem:
     def fork(self, *labels: str | int) -> "Problem":
         return replace(self, draws=self.draws.fork(*labels))
 
+    def aimed(self, aims: Tensor) -> "Problem":
+        """The same problem, with the loss steered towards these classes."""
+        return replace(self, goal=replace(self.goal, aims=aims))
+
     def fooled(self, margin: Tensor) -> Tensor:
         return margin < -self.oracle.slack
 
     def margin(self, point: Tensor, step: int | str = 0) -> Tensor:
+        return self.margins(point, step).mean(0)
+
+    def margins(self, point: Tensor, step: int | str = 0) -> Tensor:
+        """The margin under each of the oracle's draws, as (draws, rows)."""
         images = self.region.render(point)
-        margins = [self.goal.margin(self.oracle.logits(images, draws)) for draws in self._model_draws(step)]
-        return torch.stack(margins).mean(0)
+        return torch.stack([self.goal.margin(self.oracle.logits(images, draws)) for draws in self._model_draws(step)])
 
     def probe(self, point: Tensor, loss: Loss, step: int | str = 0) -> Probe:
         """Loss, margin and the loss's gradient at a point, averaged over the draws of a random model."""
@@ -122,6 +133,7 @@ class Found:
 
 class Attack(ABC):
     spec: str
+    needs_gradients = True
 
     def __repr__(self) -> str:
         return getattr(self, "spec", type(self).__name__)
@@ -146,7 +158,10 @@ class Walk:
     def visit(self, margin: Tensor) -> Tensor | slice:
         """Record the current point and retire fooled rows where that is sound. Returns the rows that go on."""
         self.found.record(self.rows, self.point, margin)
-        if not self.problem.retire or not (done := self.problem.fooled(margin)).any():
+        return self.drop(self.problem.fooled(margin)) if self.problem.retire else slice(None)
+
+    def drop(self, done: Tensor) -> Tensor | slice:
+        if not done.any():
             return slice(None)
         going_on = (~done).nonzero()[:, 0]
         self.problem, self.point, self.rows = self.problem[going_on], self.point[going_on], self.rows[going_on]

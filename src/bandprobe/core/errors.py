@@ -26,3 +26,8 @@ def quoted(value: object, limit: int = 80) -> str:
     """A user's value for a message: escaped and of bounded length."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[: limit - 20]}...{text[-17:]}"
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

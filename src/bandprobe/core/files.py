@@ -1,13 +1,17 @@
 """Writes that never leave half a file, and output folders that never lose earlier work."""
 
+import csv
+import io
 import json
 import os
 import shutil
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from bandprobe.core.errors import InputError, brief
@@ -33,6 +37,30 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    np.savez(content := io.BytesIO(), **arrays)  # type: ignore[arg-type]
+    write_atomically(path, content.getvalue())
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            return dict(arrays)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"Cannot read {path} ({brief(error)}). Delete it, and run the same command again.") from None
+
+
+def write_table(path: Path, columns: Mapping[str, Sequence[Any]]) -> None:
+    """A CSV in which no text can be taken for a formula, and which spreadsheets open as UTF-8."""
+
+    def inert(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+    writer = csv.writer(text := io.StringIO(), lineterminator="\r\n")
+    writer.writerows([list(columns), *(map(inert, row) for row in zip(*columns.values(), strict=True))])
+    write_atomically(path, text.getvalue() if text.getvalue().isascii() else "\ufeff" + text.getvalue())
 
 
 def write_json(path: Path, value: Any) -> None:

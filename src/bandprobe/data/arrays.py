@@ -65,7 +65,9 @@ def _in_range(images: Tensor) -> Tensor:
     lowest, highest = float(images.min()), float(images.max())
     if not images.is_floating_point():
         if lowest < 0 or not 1 < highest <= 255:
-            raise InputError(f"The images are integers from {lowest:g} to {highest:g}. Give floats in [0, 1], or uint8.")
+            raise InputError(
+                f"The images are integers from {lowest:g} to {highest:g}. Give floats in [0, 1], or uint8."
+            )
         return images.to(torch.uint8)
     if not np.isfinite([lowest, highest]).all():
         raise InputError("The images hold NaN or infinite values. Repair or remove those images.")
@@ -83,7 +85,9 @@ def _in_range(images: Tensor) -> Tensor:
 
 def as_floats(images: Tensor) -> Tensor:
     """A private, contiguous copy in [0, 1], of float32 or wider."""
-    floats = images.to(torch.promote_types(images.dtype, torch.float32), memory_format=torch.contiguous_format, copy=True)
+    floats = images.to(
+        torch.promote_types(images.dtype, torch.float32), memory_format=torch.contiguous_format, copy=True
+    )
     return floats.div_(255) if images.dtype == torch.uint8 else floats.clamp_(0, 1)
 
 
@@ -92,7 +96,9 @@ def as_labels(values: Any, what: str = "labels") -> Tensor:
     labels = torch.atleast_1d(as_tensor(values, what)).cpu()
     if labels.ndim == 2 and labels.shape[1] > 1:
         if not (((labels == 0) | (labels == 1)).all() and (labels.sum(1) == 1).all()):
-            raise InputError(f"The {what} have shape {tuple(labels.shape)} but are not one-hot. Give a class per image.")
+            raise InputError(
+                f"The {what} have shape {tuple(labels.shape)} but are not one-hot. Give a class per image."
+            )
         return labels.int().argmax(1)
     if labels.numel() != len(labels) or (labels.is_floating_point() and (labels % 1 != 0).any()):
         raise InputError(f"The {what} are not whole numbers, one per image. Give each image's class number.")

@@ -64,7 +64,9 @@ def _by_name(labels: Sequence[str], class_names: Sequence[str]) -> dict[str, lis
         first[synonyms[0]].append(index)
         for synonym in set(synonyms[1:]):
             other[synonym].append(index)
-    found = {label: exact[label] or whole[key] or first[key] or other[key] for label in labels if (key := _plain(label))}
+    found = {
+        label: exact[label] or whole[key] or first[key] or other[key] for label in labels if (key := _plain(label))
+    }
     return {label: indices for label, indices in found.items() if indices}
 
 

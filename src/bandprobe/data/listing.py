@@ -21,6 +21,7 @@ class Listing:
     targets: list[str] | None = None
     folders: list[str] | None = None  # the class folders, in torchvision's order
     counts_from_one: bool = False
+    by_index: bool = False  # the labels are class indices, even if the model's class names are numbers too
     notes: list[str] = field(default_factory=list)
 
 
@@ -39,7 +40,9 @@ def list_folder(root: Path) -> Listing:
     if len(loose) == len(names):
         return Listing(paths, names, notes=notes)
     if loose:
-        raise InputError(f"{root} has class folders, and {loose[0]!r} lies outside them. Move it into its class's folder.")
+        raise InputError(
+            f"{root} has class folders, and {loose[0]!r} lies outside them. Move it into its class's folder."
+        )
     folders = sorted(entry.name for entry in root.iterdir() if entry.is_dir() and _visible(entry.name))
     if {folder.lower() for folder in folders} <= _SPLITS:
         raise InputError(f"{root} holds the splits {folders}, not classes. Give one of them: {root / folders[-1]}.")

@@ -29,7 +29,9 @@ def matched(data: D, adapter: Adapter, device: torch.device) -> tuple[D, ModelIn
             failures.append((tuple(images.shape[1:]), error))
             continue
         if info.classes not in (None, classes):
-            raise InputError(f"The model gives {classes} scores but is said to have {info.classes} classes. Fix --classes.")
+            raise InputError(
+                f"The model gives {classes} scores but is said to have {info.classes} classes. Fix --classes."
+            )
         info = replace(info, channels=channels or images.shape[1], classes=classes)
         return data.framed_for(info), info
     shape, cause = failures[0]
@@ -46,7 +48,9 @@ def check_range(classes: Tensor | None, count: int, what: str = "labels") -> Non
     remedy = "Check that the data and the model belong together."
     if lowest >= 1 and highest == count:
         remedy = "If they count from 1, subtract 1: --first-label 1 (first_label=1 in load_data)."
-    raise InputError(f"The {what} run from {lowest} to {highest}, but the model's classes from 0 to {count - 1}. {remedy}")
+    raise InputError(
+        f"The {what} run from {lowest} to {highest}, but the model's classes from 0 to {count - 1}. {remedy}"
+    )
 
 
 def labels_of(batch: Batch, purpose: str) -> Tensor:

@@ -5,7 +5,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -44,6 +44,7 @@ class Data(ABC):
     notes: tuple[str, ...] = ()
     class_names: tuple[str, ...] | None = None
     folder_classes: Mapping[str, int] | None = None
+    rule: str = ""  # how the labels were matched to the model's classes
 
     @abstractmethod
     def batches(self, size: int) -> Iterator[Batch]: ...
@@ -162,13 +163,15 @@ class FileData(IndexedData):
         listing = self.listing
         if listing.labels is None:
             return
-        indices, self.rule = class_indices(listing.labels + (listing.targets or []), info, listing.folders)
+        known = replace(info, class_names=None) if listing.by_index else info
+        indices, self.rule = class_indices(listing.labels + (listing.targets or []), known, listing.folders)
         if self.rule == "number":
-            first = int(listing.counts_from_one and info.classes != 1001) if self.first_label is None else self.first_label
+            first = (
+                int(listing.counts_from_one and info.classes != 1001) if self.first_label is None else self.first_label
+            )
             indices = {label: index - first for label, index in indices.items()}
         self.class_names = tuple(indices) if self.rule == "alphabetical order" else None
-        if listing.folders or self.class_names:
-            self.folder_classes = indices
+        self.folder_classes = indices if listing.folders or self.class_names else None
         self.labels = torch.tensor([indices[label] for label in listing.labels])
         self.targets = torch.tensor([indices[label] for label in listing.targets]) if listing.targets else None
 

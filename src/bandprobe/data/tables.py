@@ -49,7 +49,8 @@ def read_table(path: Path) -> Listing:
     notes = _check_repeats(path, paths, labels)
     targets = None if target_column is None else [(row + [""] * len(header))[target_column] for _, row in rows]
     from_one = {"imageid", "truelabel", "targetclass"} <= set(header)  # the NeurIPS 2017 table
-    return Listing(paths, names, labels, targets if targets and all(targets) else None, None, from_one, notes)
+    targets = targets if targets and all(targets) else None
+    return Listing(paths, names, labels, targets, None, from_one, header[label_column] == "classindex", notes)
 
 
 def _header_and_rows(text: str, path: Path, finder: "_Finder") -> tuple[list[str], list[Row]]:

@@ -147,7 +147,9 @@ class OwnPreprocessor(Preprocessor):
     def transform(self, images: Tensor, draws: Draws) -> Tensor:
         output = self.function(images.clone())
         if getattr(output, "ndim", 0) != 4 or len(output) != len(images):
-            raise InputError(f"The defence {self.spec} must return images of shape (N, C, H, W). Check what it returns.")
+            raise InputError(
+                f"The defence {self.spec} must return images of shape (N, C, H, W). Check what it returns."
+            )
         return torch.as_tensor(output).to(images)
 
     def surrogate(self, images: Tensor) -> Tensor:

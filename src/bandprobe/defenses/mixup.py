@@ -28,18 +28,16 @@ MAX_NONLINEARITY = 0.4
 class Pool(nn.Module):
     """Clean labelled images, sorted by class. They are read once the model's classes and input are known."""
 
-    images: Tensor
-    counts: Tensor
-
     def __init__(self, data: Any, size: int) -> None:
         super().__init__()
         self.size = size
         self.data: IndexedData | None = None if data is None else load_data(data, split="train")
-        self.identity = self.data.identity() if self.data else ""
         if self.data:
             labels_of(self.data.read([0]), "The pool of Mixup Inference")
-        self.register_buffer("images", torch.zeros(0), persistent=False)
-        self.register_buffer("counts", torch.zeros(0), persistent=False)
+        self.images = self.counts = torch.zeros(0)
+
+    def extra_repr(self) -> str:
+        return self.data.identity() if self.data else ""
 
     def fill(self, inner: Pipeline, like: Tensor, classes: int) -> None:
         if len(self.counts) or self.data is None:
@@ -82,7 +80,9 @@ def _compact(images: Tensor, like: Tensor) -> Tensor:
 class MixupInference(Defense):
     random = True
 
-    def __init__(self, pool: Pool, mode: Mode, lam: float | None, draws: int | None, threshold: float, seed: int | None) -> None:
+    def __init__(
+        self, pool: Pool, mode: Mode, lam: float | None, draws: int | None, threshold: float, seed: int | None
+    ) -> None:
         super().__init__()
         self.pool, self.mode, self.threshold, self.seed = pool, mode, threshold, seed
         combined = mode == "combined"
@@ -114,7 +114,9 @@ class MixupInference(Defense):
 
         def term(rows: Tensor, numbers: Tensor) -> Tensor:
             own = draws[rows].fork(kind).split(numbers)
-            return inner(self.partners(kind, predicted[rows], classes, own, images).lerp(images[rows], weight), own).log_softmax(1)
+            return inner(
+                self.partners(kind, predicted[rows], classes, own, images).lerp(images[rows], weight), own
+            ).log_softmax(1)
 
         self.pool.fill(inner, images, classes)
         return inner.average(term, images, inner.draws_for(count)).log_softmax(1)
@@ -126,6 +128,26 @@ class MixupInference(Defense):
     def gap(self, kind: str, inner: Pipeline, images: Tensor, plain: Tensor, draws: Draws) -> Tensor:
         """How much probability the predicted class loses by mixing."""
         return pick(plain.exp() - self.mixed(kind, inner, images, plain, draws).exp(), plain.argmax(1))
+
+    def condition(self, inner: Pipeline, clean: Tensor, attacked: Tensor, draws: Draws) -> dict[str, Tensor]:
+        """The change that mixing makes to an attacked image's probabilities, as three parts that add up to it."""
+        (weight, count), change = self.settings[self.mode], attacked - clean
+
+        def probabilities(images: Tensor) -> Tensor:
+            return inner(images, draws).softmax(1)
+
+        at_clean, at_attacked = probabilities(clean), probabilities(attacked)
+        totals = at_clean.new_zeros(3, *at_clean.shape)
+        for number in range(count):
+            partners = self.partners(self.mode, at_attacked.argmax(1), at_clean.shape[1], draws.fork(number), clean)
+            blend = partners.lerp(clean, weight)
+            totals += torch.stack([probabilities(blend + share * change) for share in (0, 1, weight)]) / count
+        blended, transferred, shrunk = totals
+        return {
+            "mixing": blended - at_clean,
+            "input_transfer": (transferred - blended) - (at_attacked - at_clean),
+            "perturbation_shrinkage": shrunk - transferred,
+        }
 
     def branches(self) -> Sequence[Defense]:
         if self.mode != "combined":

@@ -66,5 +66,7 @@ class PixelDefend(Learned):
 
         start = levels.double().cpu().numpy().ravel()
         bounds = Bounds((start - self.reach).clip(0, 255), (start + self.reach).clip(0, 255))
-        found = minimize(bits_and_gradient, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": self.steps})
+        found = minimize(
+            bits_and_gradient, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": self.steps}
+        )
         return torch.from_numpy(found.x).round().view(levels.shape).to(levels)

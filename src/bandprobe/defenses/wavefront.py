@@ -83,7 +83,9 @@ class _Chooser:
             # Each logistic is mirrored so that the window lies in its lower tail, where differences keep their digits.
             sides = torch.where(level / 127.5 - 1 > means, -1.0, 1.0).to(means)
             slopes = sides * mixture.inverse_scales[0, channel]
-            tails = torch.addcmul((-slopes * means)[:, None], slopes[:, None], edges).clamp_(min=_floor(edges)).sigmoid_()
+            tails = (
+                torch.addcmul((-slopes * means)[:, None], slopes[:, None], edges).clamp_(min=_floor(edges)).sigmoid_()
+            )
             weights = weights * sides
             total = tails[0] * weights[0]
             for tail, weight in zip(tails[1:], weights[1:], strict=True):

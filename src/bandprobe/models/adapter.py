@@ -30,7 +30,14 @@ class Adapter:
         self.passes: Counter[str] = Counter() if passes is None else passes
         self.like: Tensor | None = like if (like := first_weight(model)).numel() else None
         self.outputs = info_of(model).outputs
+        self.needs_autograd = False
         self.refused_sizes: set[torch.Size] = set()
+
+    def around(self, model: Model) -> "Adapter":
+        """An adapter for a stand-in of this model, which shares its batch limit and its count of passes."""
+        other = Adapter(model, self.limit, self.passes)
+        other.outputs, other.needs_autograd = self.outputs, self.needs_autograd
+        return other
 
     def __call__(self, images: Tensor) -> Tensor:
         if self.limit and len(images) > self.limit.size:
@@ -42,7 +49,7 @@ class Adapter:
 
     def scores(self, images: Tensor) -> Tensor:
         like = images if self.like is None else self.like
-        output = scores_in(self.model(images.to(like.device, like.dtype, copy=True)))
+        output = self._call(images.to(like.device, like.dtype, copy=True))
         if output.ndim == 0 or (len(images) == 1 and len(output) != 1 and output.ndim == 1):
             output = output[None]  # the model squeezed a batch of one
         if len(output) != len(images) or sum(side > 1 for side in output.shape[1:]) > 1:
@@ -58,6 +65,19 @@ class Adapter:
             count = len(images)
             scores.register_hook(lambda _: self.passes.update(backward=count))
         return scores
+
+    def _call(self, inputs: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            return scores_in(self.model(inputs))
+        if not self.needs_autograd:
+            try:
+                return scores_in(self.model(inputs))
+            except RuntimeError as error:
+                if "does not require grad" not in str(error):
+                    raise
+                self.needs_autograd = True  # a purifier that differentiates inside its own forward pass
+        with torch.enable_grad():
+            return scores_in(self.model(inputs.detach())).detach()
 
     def _gives_probabilities(self, images: Tensor, scores: Tensor) -> bool:
         if scores.min() < 0 or scores.max() > 1:

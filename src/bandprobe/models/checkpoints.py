@@ -78,7 +78,9 @@ def load_state(network: nn.Module, state: dict[str, Tensor], origin: object) -> 
         network.load_state_dict({**network.state_dict(), **state})
     except RuntimeError as error:
         detail = str(error).splitlines()[-1].strip().rstrip(".")
-        raise InputError(f"{origin} does not fit ({detail or brief(error)}). Name the model it was saved from.") from None
+        raise InputError(
+            f"{origin} does not fit ({detail or brief(error)}). Name the model it was saved from."
+        ) from None
     return classes
 
 

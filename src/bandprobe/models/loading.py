@@ -15,6 +15,7 @@ from bandprobe.core.errors import InputError, brief, quoted
 from bandprobe.core.files import PathLike
 from bandprobe.core.randomness import kept_random_state, seed_globals
 from bandprobe.core.usercode import import_reference, is_reference
+from bandprobe.models.adapter import unwrapped
 from bandprobe.models.checkpoints import load_state, read_checkpoint
 from bandprobe.models.classifier import Classifier, Model, ModelInfo, info_of
 from bandprobe.models.weights import load_tensors, locate, network_from
@@ -111,6 +112,7 @@ def _own(network: Any, name: str) -> Classifier:
         raise InputError(f"{name} gives a {type(network).__name__}. It must return the model.")
     if isinstance(network, Classifier):
         return network
+    network = unwrapped(network)
     # A wrapper such as a defended model resizes and normalises inside itself.
     return Classifier(network, replace(info_of(network), name=name))
 
@@ -122,7 +124,9 @@ def _trained(name: str) -> Classifier:
         # Only a zoo's name is followed: a weight file must not be able to name code to run.
         loaded = _with_weights(_from_zoo(str(architecture.get("name")), pretrained=False), tensors, description, name)
     elif architecture.get("kind") == "own":
-        raise InputError(f"{name} holds weights for a model of your own. Use --model FILE.py:FUNCTION --weights {name}.")
+        raise InputError(
+            f"{name} holds weights for a model of your own. Use --model FILE.py:FUNCTION --weights {name}."
+        )
     else:
         loaded = _described(Classifier(network_from(tensors, description, "convnet", name), ModelInfo()), description)
         loaded.architecture = architecture

@@ -38,7 +38,9 @@ def locate(weights: PathLike) -> Path:
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor], description: dict[str, Any]) -> None:
-    stored = {name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    stored = {
+        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
+    }
     metadata = {"bandprobe": json.dumps({"format": FORMAT, **description})}
     write_atomically(path, safetensors.torch.save(stored, metadata))
 
@@ -50,7 +52,9 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
             description = json.loads((file.metadata() or {}).get("bandprobe", "{}"))
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 - not a dict
     except (safetensors.SafetensorError, OSError, ValueError) as error:
-        raise InputError(f"{path} is not a whole safetensors file ({brief(error)}). Copy or download it again.") from None
+        raise InputError(
+            f"{path} is not a whole safetensors file ({brief(error)}). Copy or download it again."
+        ) from None
     if description.get("format", FORMAT) > FORMAT:
         raise InputError(f"{path} was written by a newer bandprobe. Upgrade it.")
     return tensors, description

@@ -70,7 +70,11 @@ class Region:
         if self.linf and not full:
             return self.admit(draws.uniform(*shape).to(self.clean).mul_(2 * self.eps).sub_(self.eps))
         radius = self.eps if full else self.eps * draws.fork("radius").uniform(1, 1, 1)
-        return self.project(self.steepest(self.pull_back(draws.normal(*shape).to(self.clean))) * radius)
+        return self.along(draws.normal(*shape).to(self.clean), radius)
+
+    def along(self, direction: Tensor, length: float | Tensor) -> Tensor:
+        """The point one step of this length away from the clean image, in a direction given in pixels."""
+        return self.project(self.steepest(self.pull_back(direction)) * length)
 
     def leak(self, images: Tensor) -> Tensor:
         """The share of each perturbation's energy that lies outside the band."""

@@ -111,7 +111,9 @@ class Classification(Recipe):
             info = replace(info, **described)
         if not any(weight.requires_grad for weight in model.parameters()):
             model.requires_grad_()
-        model.info = replace(info, class_names=info.class_names or job.data.class_names, size=info.size or (height, width))
+        model.info = replace(
+            info, class_names=info.class_names or job.data.class_names, size=info.size or (height, width)
+        )
         architecture = copy.copy(model.architecture)
         if architecture["kind"] == "convnet":
             architecture["classes"] = job.classes
@@ -130,7 +132,9 @@ class Classification(Recipe):
             # The batch is shuffled, so the next image is a random partner.
             *halves, wanted = (part.roll(1, 0).lerp(part, per_row(share, part)) for part in (*halves, wanted))
         smoothing = 0.0 if self.attacks or self.alpha else 0.1
-        return F.cross_entropy(Adapter(model)(torch.cat(halves)), wanted.repeat(len(halves), 1), label_smoothing=smoothing)
+        return F.cross_entropy(
+            Adapter(model)(torch.cat(halves)), wanted.repeat(len(halves), 1), label_smoothing=smoothing
+        )
 
 
 @dataclass
@@ -149,7 +153,9 @@ class Density(Recipe):
         held_out = job.data.sample(min(REFERENCE_IMAGES, len(job.data) // 10), job.seed)
         sizes = {"width": self.width, "depth": self.depth, "components": self.components}
         architecture = {"channels": job.shape[0], **sizes, "references": len(held_out)}
-        trainee = Trainee(PixelCNN(**architecture), {"kind": "pixelcnn", **architecture}, None, job.data.subset(held_out))
+        trainee = Trainee(
+            PixelCNN(**architecture), {"kind": "pixelcnn", **architecture}, None, job.data.subset(held_out)
+        )
         kept = torch.ones(len(job.data), dtype=torch.bool).index_fill(0, torch.from_numpy(held_out), False)
         job.data = job.data.subset(kept.nonzero()[:, 0].numpy())
         return trainee

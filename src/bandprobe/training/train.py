@@ -3,7 +3,6 @@
 import copy
 import functools
 import math
-import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -15,9 +14,9 @@ from bandprobe.attacks.problem import Attack
 from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.files import FORMAT, PathLike, claimed_folder, write_json
 from bandprobe.core.fingerprints import fingerprint
+from bandprobe.core.progress import log
 from bandprobe.core.randomness import seed_globals
 from bandprobe.core.registry import build, spec_of
-from bandprobe.core.specs import show_pixels
 from bandprobe.data.loading import load_data
 from bandprobe.data.matching import check_range, labels_of, matched
 from bandprobe.data.sources import IndexedData
@@ -27,6 +26,7 @@ from bandprobe.models.loading import Size, load_model
 from bandprobe.models.loan import borrowed, choose_device
 from bandprobe.models.weights import WEIGHTS_FILE, load_tensors, save_tensors
 from bandprobe.threat.threat import Threat
+from bandprobe.training.cards import command, measured
 from bandprobe.training.loop import Schedule, fit
 from bandprobe.training.optimizers import fine_tuning, from_scratch
 from bandprobe.training.recipes import Classification, Job, Recipe, Trainee
@@ -48,6 +48,7 @@ def train(
     attack: str | Attack | None = None,
     source: PathLike | Model | Sequence[PathLike | Model] | None = None,
     flip: bool | None = None,
+    test: Any = None,
     seed: int = 0,
     device: str | torch.device | None = None,
     overwrite: bool = False,
@@ -61,6 +62,7 @@ def train(
             Left out, a small convolutional network is trained from scratch.
         threat, attack, source: for the recipes that attack. The default threat is L-inf 8/255.
         flip: whether to mirror images at random. The default is to mirror colour images only.
+        test: data to measure the finished model on, for its card.
     """
     plan: Recipe = recipe if isinstance(recipe, Recipe) else build(recipe, "recipe")
     if not plan.attacks and any(value is not None for value in (threat, attack, source)):
@@ -75,6 +77,7 @@ def train(
         seed_globals(seed % 2**32, [place])
         own = None if model is None else _private(model, place)
         images, classes = _training_data(data, own, size, plan, place)
+        tested = None if test is None else load_data(test, size=size)
         shape = tuple(images.peek(1).images.shape[1:])
         recipe_attack = attack if isinstance(attack, Attack) else build(attack or plan.attack, "attack")
         others = [_private(each, place) for each in sources]
@@ -87,7 +90,9 @@ def train(
         rate = rate or (FINE_TUNING_RATE if tuning else plan.rate)
         # Large images get a batch that fits in memory.
         batch_size = int(batch_size or min(plan.batch_size, max(4, 2**21 // (shape[1] * shape[2]))))
-        schedule = Schedule(float(epochs or plan.epochs), batch_size, seed, shape[0] >= 3 if flip is None else flip, plan.shift)
+        schedule = Schedule(
+            float(epochs or plan.epochs), batch_size, seed, shape[0] >= 3 if flip is None else flip, plan.shift
+        )
         settings = {"recipe": plan.spec, **asdict(schedule), "rate": rate}
         if plan.attacks:
             settings.update(attack=spec_of(recipe_attack), **job.threat.settings())
@@ -95,14 +100,19 @@ def train(
         with claimed_folder(out, {"command": "train", **settings, **inputs}, overwrite) as folder:
             if (folder / WEIGHTS_FILE).exists():
                 trainee.network.load_state_dict(load_tensors(folder / WEIGHTS_FILE)[0])
+                trainee.network.eval()
             else:
                 optimizers = (fine_tuning if tuning else from_scratch)(trainee.network, rate)
                 loss = functools.partial(plan.loss, job, trainee)
                 fit(trainee.network, optimizers, loss, job.data, schedule, folder / "checkpoint.safetensors")
                 plan.finish(trainee, place)
-            card = {"command": _command(settings, job, size), "data": Path(images.name).name, "images": len(images)}
-            _save(folder, job, trainee, {**card, **settings})
+            card = {"command": command(settings, job, size), "data": Path(images.name).name, "images": len(images)}
+            _save(folder, job, trainee, card | settings)
             (folder / "checkpoint.safetensors").unlink(missing_ok=True)
+            if tested is not None:
+                figures = measured(folder, job, trainee, plan.attacks, tested, place)
+                log.info("Measured: %s", ", ".join(f"{name} {value:g}" for name, value in figures.items()))
+                _save(folder, job, trainee, card | settings | {"test": Path(tested.name).name, "measured": figures})
     return folder
 
 
@@ -136,17 +146,6 @@ def _identity(job: Job) -> dict[str, Any]:
     models = [each for each in (job.model, *job.sources) if each is not None]
     weights = [fingerprint([*each.state_dict().values(), each.mean, each.std]) for each in models]
     return {"data": job.data.identity(), "shape": job.shape, "models": weights}
-
-
-def _command(settings: dict[str, Any], job: Job, size: Size | None) -> str:
-    options = [("data", Path(job.data.name).name), ("model", job.model and job.model.info.name), ("size", size)]
-    options += [("source", each.info.name) for each in job.sources]
-    options += [(name, settings.get(name)) for name in ("epochs", "batch_size", "rate", "seed", "attack", "band")]
-    if "eps" in settings:
-        options += [("eps", show_pixels(settings["eps"])), ("norm", settings["norm"])]
-    words = [word for name, value in options if value is not None for word in (f"--{name.replace('_', '-')}", str(value))]
-    flags = ["--flip" if settings["flip"] else "--no-flip", *(["--strict"] if settings.get("strict") else [])]
-    return shlex.join(["bandprobe", "train", settings["recipe"], *words, *flags, "--out", "DIR"])
 
 
 def _save(folder: Path, job: Job, trainee: Trainee, card: dict[str, Any]) -> None:

@@ -1,0 +1,3 @@
+from bandprobe.cli.main import main
+
+main()

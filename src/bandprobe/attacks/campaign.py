@@ -1,0 +1,122 @@
+"""The state of an `auto` run on one batch: the best point per image, who found it, and what it cost."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from bandprobe.attacks.problem import Found, Oracle, Problem
+
+# How many draws of a random model judge a candidate. An average over many draws is steadier, and needs fewer.
+CHECK_DRAWS, CHECK_DRAWS_OF_AVERAGE = 8, 2
+
+
+class Search(Protocol):
+    def search(self, problem: Problem, start: Tensor | None = None) -> Found: ...
+
+    def cost(self) -> int:
+        """Model passes per row and draw, at most."""
+
+
+class Campaign:
+    def __init__(self, problem: Problem, passes_per_image: int | None = None) -> None:
+        self.problem, self.random = problem, problem.oracle.random
+        self.found = Found.nothing(problem)
+        self.done = torch.zeros_like(self.found.margin, dtype=torch.bool)
+        self.spread = torch.zeros_like(self.found.margin)  # of the best margin, over a random model's draws
+        self.stages: list[str] = []
+        self.found_by = torch.zeros_like(self.found.margin, dtype=torch.long)  # an index into `stages`
+        self.spent: Counter[str] = Counter()
+        self.tries: Counter[str] = Counter()
+        self.findings: list[str] = []
+        self.doubts: list[str] = []  # reasons why the figure may still be too high
+        self.allowance = None if passes_per_image is None else passes_per_image * len(problem)
+
+        with self.charging("probes"):
+            self.clean_logits = problem.oracle.logits(problem.region.clean, problem.draws.fork("clean"))
+        margin = problem.goal.margin(self.clean_logits)
+        # Margins are compared in this unit. The floor keeps images that start at the boundary from looking remote.
+        self.scale = margin.abs() + 0.1 * margin.abs().median() + 1e-12
+
+    def survivors(self) -> Tensor:
+        return (~self.done).nonzero()[:, 0]
+
+    def distance(self, rows: Tensor) -> Tensor:
+        """How much of its clean margin each image has left, allowing for a random model's spread."""
+        return (self.found.margin[rows] - 2 * self.spread[rows]) / self.scale[rows]
+
+    def expected_survivors(self) -> float:
+        return float(torch.special.ndtr(self.found.margin / (self.spread + 1e-12)).sum())
+
+    def attempt(
+        self,
+        stage: str,
+        search: Search,
+        rows: Tensor,
+        aims: Tensor | None = None,
+        start: Tensor | None = None,
+        draws: int = 1,
+        view: Oracle | None = None,
+    ) -> Found:
+        """Run a search on rows, which may repeat, and keep each image's best point. `draws` is for random models."""
+        self.tries[stage] += 1
+        part = self.problem[rows].fork(stage, self.tries[stage])
+        if aims is not None:
+            part = replace(part.aimed(aims), draws=part.draws.split(aims))
+        oracle = view or part.oracle
+        if self.random:
+            oracle = replace(oracle, classify=oracle.sketch or oracle.classify, draws=draws)
+        part = replace(part, oracle=oracle, retire=part.retire and view is None)
+        if not len(rows) or not self._can_afford(len(rows) * search.cost() * oracle.draws):
+            return Found(Found.nothing(part).point if start is None else start, self.found.margin[rows])
+        with self.charging(stage):
+            return self._record(stage, rows, part, search.search(part, start), measured=part.retire)
+
+    def offer(self, stage: str, rows: Tensor, point: Tensor) -> None:
+        """Consider points that were found some other way."""
+        if len(rows):
+            with self.charging(stage):
+                self._record(stage, rows, self.problem[rows].fork(stage), Found(point, self.found.margin[rows]), False)
+
+    def _record(self, stage: str, rows: Tensor, part: Problem, result: Found, measured: bool) -> Found:
+        spread = torch.zeros_like(result.margin)
+        if not measured:
+            oracle = self.problem.oracle
+            draws = (CHECK_DRAWS_OF_AVERAGE if oracle.sketch else CHECK_DRAWS) if self.random else 1
+            margins = replace(part, oracle=replace(oracle, draws=draws)).margins(result.point, "check")
+            result = Found(result.point, margins.mean(0).to(result.margin))
+            spread = margins.std(0).to(spread) if self.random else spread
+        if stage not in self.stages:
+            self.stages.append(stage)
+        # The best attempt per image: sort by margin, and take each image's first.
+        order = result.margin.nan_to_num(-torch.inf).argsort(stable=True)
+        order = order[rows[order].argsort(stable=True)]
+        best = order[torch.cat([rows.new_ones(1, dtype=torch.bool), rows[order].diff() != 0])]
+        best = best[~(result.margin[best] >= self.found.margin[rows[best]])]
+        images = rows[best]
+        # A random model's image keeps the name of the stage that first tipped it, not of one that polished it.
+        self.found_by[images[self.found.margin[images] >= 0]] = self.stages.index(stage)
+        self.found.point[images], self.found.margin[images] = result.point[best], result.margin[best]
+        self.spread[images] = spread[best]
+        self.done = self.problem.fooled(self.found.margin + 3 * self.spread) | self.found.margin.isnan()
+        return result
+
+    @contextmanager
+    def charging(self, stage: str) -> Iterator[None]:
+        before = self.problem.oracle.passes.total()
+        yield
+        self.spent[stage] += self.problem.oracle.passes.total() - before
+
+    def _can_afford(self, passes: int) -> bool:
+        if self.allowance is None or self.spent.total() + passes <= self.allowance:
+            return True
+        self.doubt("The pass budget ran out before the search had finished.")
+        return False
+
+    def doubt(self, reason: str) -> None:
+        if reason not in self.doubts:
+            self.doubts.append(reason)

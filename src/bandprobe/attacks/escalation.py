@@ -1,0 +1,179 @@
+"""Spending more where the evidence says that halving was not enough.
+
+Every challenger is first tried on a small sample of survivors. How far it lowers their margins says how far it can
+reach, and it is then run on just the images within that reach, with more effort for as long as it breaks any.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from bandprobe.attacks import losses
+from bandprobe.attacks.campaign import Campaign
+from bandprobe.attacks.loop import GradientAttack
+from bandprobe.attacks.problem import Found
+from bandprobe.attacks.square import Square
+from bandprobe.attacks.stages import Momentum
+from bandprobe.attacks.steppers import Adaptive, Cosine
+
+NEAREST, OTHERS = 12, 6  # the sample: the survivors nearest to the boundary, and some from all over
+# Restarts that end this share of the clean margin apart mean that the gradient leads to poor local optima.
+ROUGH = 0.025
+MAX_SWEEPS = 8
+# A last sweep that still broke this share of the images leaves the verdict inconclusive.
+STILL_FALLING = 0.005
+
+
+@dataclass
+class Challenger:
+    stage: str
+    run: Callable[[Campaign, str, Tensor, int], Found]
+    reach: float = 0.0  # in shares of the clean margin
+    effort: int = 2
+
+    def challenge(self, campaign: Campaign, rows: Tensor, effort: int) -> tuple[Tensor, int]:
+        """How far it lowered each row's margin (negative if it did worse), and how many images it broke."""
+        before = campaign.found.margin[rows]
+        result = self.run(campaign, self.stage, rows, effort)
+        gain = (before - result.margin[: len(rows)]) / campaign.scale[rows]
+        return gain.nan_to_num(0.0, 0.0, 0.0), int(((campaign.found.margin[rows] < 0) & (before >= 0)).sum())
+
+
+def _restarts(campaign: Campaign, stage: str, rows: Tensor, effort: int) -> Found:
+    part = campaign.problem[rows]
+    with campaign.charging(stage):
+        logits = part.oracle.logits(part.region.render(campaign.found.point[rows]), part.draws)
+    aims = part.goal.rivals(logits, max(1, effort // 2))
+    attack = GradientAttack(min(20 * effort, 100), Cosine(1.5), loss=losses.margin, random_start=True)
+    return campaign.attempt(stage, attack, rows.repeat(aims.shape[1]), aims.T.flatten())
+
+
+def _small_steps(campaign: Campaign, stage: str, rows: Tensor, effort: int) -> Found:
+    attack = GradientAttack(10 * effort * min(effort, 4), Cosine(0.3), (Momentum(0.8),))
+    return campaign.attempt(stage, attack, rows, start=campaign.found.point[rows])
+
+
+def _scores(campaign: Campaign, stage: str, rows: Tensor, effort: int) -> Found:
+    queries = 40 if effort == 1 else 250 * effort
+    return campaign.attempt(stage, Square(queries, 0.1), rows, start=campaign.found.point[rows])
+
+
+def escalate(campaign: Campaign) -> None:
+    scores = Challenger("search by scores", _scores)
+    if campaign.problem.oracle.differentiable:
+        challengers = [Challenger("restarts", _restarts), Challenger("smaller steps", _small_steps), scores]
+        patience = 2 if _gradients_mislead(campaign, challengers) else 1
+    else:
+        challengers, patience, scores.reach, scores.effort = [scores], 2, torch.inf, 4
+        _search_blindly(campaign)
+
+    quiet = broken = 0
+    for _ in range(MAX_SWEEPS):
+        broken = sum(_sweep(campaign, challenger) for challenger in challengers)
+        quiet = 0 if broken else quiet + 1
+        if quiet == patience:
+            return
+    if broken > STILL_FALLING * len(campaign.problem):
+        campaign.doubt("Accuracy was still falling when the search stopped.")
+
+
+def _sweep(campaign: Campaign, challenger: Challenger) -> int:
+    rows = campaign.survivors()
+    rows = rows[campaign.distance(rows) < challenger.reach]
+    if not len(rows):
+        return 0
+    gain, broken = challenger.challenge(campaign, rows, challenger.effort)
+    challenger.reach = max(min(challenger.reach, 1.0) / 2, 2 * float(gain.max()))
+    challenger.effort = min(challenger.effort * 2, 8) if broken else challenger.effort
+    return broken
+
+
+def _gradients_mislead(campaign: Campaign, challengers: list[Challenger]) -> bool:
+    """Try each challenger on a sample, and set its reach."""
+    survivors = campaign.survivors()
+    if not len(survivors):
+        return False
+    ranked = survivors[campaign.distance(survivors).argsort(stable=True)]
+    count = max(3, min(NEAREST, len(ranked) // 4))
+    nearest, rest = ranked[:count], ranked[count:]
+    sample = torch.cat([nearest, rest[:: max(4, len(rest) // OTHERS + 1)]])
+    signs = []
+    if not _slope_is_true(campaign, sample):
+        signs.append("the gradient disagrees with finite differences")
+    for challenger in challengers:
+        if not len(sample := sample[~campaign.done[sample]]):
+            break
+        gain, broken = challenger.challenge(campaign, sample, 1)
+        challenger.reach = 2 * float(gain.max().clamp_min(0))
+        # Halving stops early on remote images, so only the nearest ones tell whether it finds the optimum.
+        near = gain[torch.isin(sample, nearest)] if challenger.stage != "search by scores" else gain
+        scatter = float(near.abs().quantile(0.75)) if len(near) else 0.0
+        if scatter > ROUGH or broken > 1:
+            signs.append(_SIGNS[challenger.stage])
+    if signs:
+        campaign.findings.append(f"Gradients mislead on this model: {', and '.join(signs)}. So the search went on.")
+        reach = max(0.3, *(2 * challenger.reach for challenger in challengers))
+        for challenger in challengers:
+            challenger.reach = reach
+        if float(campaign.distance(ranked).median()) > 0.9:
+            _search_blindly(campaign)
+    return bool(signs)
+
+
+_SIGNS = {
+    "restarts": "restarts end far apart",
+    "smaller steps": "the loss was still rising",
+    "search by scores": "a search without gradients beats them",
+}
+
+
+def _slope_is_true(campaign: Campaign, rows: Tensor) -> bool:
+    part = campaign.problem[rows]
+    with campaign.charging("probes"):
+        origin = torch.zeros_like(part.region.clean)
+        probe = part.probe(origin, losses.margin)
+        step = part.region.project(part.region.steepest(probe.gradient) * part.region.eps / 16)
+        actual, predicted = probe.margin - part.margin(step), (probe.gradient * step).flatten(1).sum(1)
+    return bool(1 / 3 < (actual / predicted).nan_to_num(0.0).median() < 3)
+
+
+def _search_blindly(campaign: Campaign) -> None:
+    rows = campaign.survivors()
+    campaign.attempt("search by scores", Square(1000), rows)
+    rows = campaign.survivors()
+    clean_margin = campaign.problem.goal[rows].margin(campaign.clean_logits[rows])
+    if len(rows) and float(((clean_margin - campaign.found.margin[rows]) / campaign.scale[rows]).median()) < 1e-6:
+        campaign.doubt("The model's scores do not respond to small changes, so no search had anything to follow.")
+
+
+def persist(campaign: Campaign) -> None:
+    """For a random model: keep stepping, on ever more draws, until the expected accuracy stops falling."""
+    if not campaign.problem.oracle.differentiable:
+        campaign.attempt("search by scores", Square(500), campaign.survivors(), draws=4)
+        campaign.doubt("The model is random and has no gradient, and noisy scores guide a search poorly.")
+        return
+    for draws in (4, 8, 16):
+        rows, before = campaign.survivors(), campaign.expected_survivors()
+        rows = rows[campaign.distance(rows) < 0.2]
+        attack = GradientAttack(20, Cosine(0.4), (Momentum(0.7),))
+        campaign.attempt("more draws", attack, rows, start=campaign.found.point[rows], draws=draws)
+        fall = before - campaign.expected_survivors()
+        if fall < max(0.01 * len(campaign.problem), 0.5):
+            return
+    if fall > max(0.02 * len(campaign.problem), 1.0):
+        campaign.doubt("Accuracy was still falling as the attack averaged more draws.")
+
+
+def exhaust(campaign: Campaign) -> None:
+    """AutoAttack's APGD and Square, at full length, on every image that still stands."""
+    problem, draws = campaign.problem, 8 if campaign.random else 1
+    if problem.oracle.differentiable:
+        attack = GradientAttack(100, Adaptive(), random_start=True)
+        campaign.attempt("APGD", attack, campaign.survivors(), draws=draws)
+        for aims in problem.goal.rivals(campaign.clean_logits, 3 if campaign.random else 9).unbind(1):
+            rows = campaign.survivors()
+            campaign.attempt("targeted APGD", replace(attack, loss=losses.dlr), rows, aims[rows], draws=draws)
+    if not campaign.random:
+        campaign.attempt("Square", Square(5000), campaign.survivors())

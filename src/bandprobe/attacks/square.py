@@ -1,0 +1,116 @@
+"""The Square attack (Andriushchenko et al., 2020), with a window of its own for every image."""
+
+import bisect
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bandprobe.attacks.problem import Attack, Found, Problem, Walk
+from bandprobe.core.randomness import Draws
+from bandprobe.core.rows import choose, row_norm
+
+HALVE_AFTER = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+
+
+@dataclass(frozen=True, repr=False)
+class Square(Attack):
+    queries: int
+    share: float = 0.8
+    needs_gradients = False
+
+    def run(self, problem: Problem) -> Tensor:
+        return self.search(problem).point
+
+    def cost(self) -> int:
+        return self.queries
+
+    def search(self, problem: Problem, start: Tensor | None = None) -> Found:
+        region, draws = problem.region, problem.draws.fork("square")
+        channels, height, width = region.clean.shape[1:]
+        if start is not None:
+            pattern = start
+        elif region.linf:
+            pattern = draws.signs(channels, 1, width).to(region.clean).expand_as(region.clean) * region.eps
+        else:
+            pattern = _tiles(draws, region.clean) * region.eps
+        walk = Walk(problem, pattern)
+        walk.state["pattern"] = pattern
+
+        for step in range(self.queries):
+            region = walk.problem.region
+            proposal = walk.state["pattern"]
+            if step:
+                share = self.share / 2 ** bisect.bisect_left(HALVE_AFTER, step)
+                side = min(max(1, round(math.sqrt(share * height * width))), height, width)
+                propose = _flipped if region.linf else _moved
+                proposal = propose(proposal, side, region.eps, walk.problem.draws.fork("square", step))
+            unfiltered = region.band is None or region.latent
+            walk.point = region.project(proposal.clone()) if unfiltered else region.along(proposal, region.eps)
+            margin = walk.problem.margin(walk.point, step)
+            walk.state["pattern"] = choose(margin < walk.found.margin[walk.rows], proposal, walk.state["pattern"])
+            walk.visit(margin)
+            if not len(walk):
+                break
+        return walk.found
+
+
+def _window(corner: Tensor, side: int, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A square placed by two uniform numbers per row: its mask, and each row's and column's offset into it."""
+    height, width = like.shape[-2:]
+    rows = torch.arange(height, device=like.device) - (corner[:, :1] * (height - side + 1)).long()
+    columns = torch.arange(width, device=like.device) - (corner[:, 1:] * (width - side + 1)).long()
+    rows, columns = rows[:, None, :, None], columns[:, None, None, :]
+    return ((rows >= 0) & (rows < side)) & ((columns >= 0) & (columns < side)), rows, columns
+
+
+def _flipped(pattern: Tensor, side: int, eps: float, draws: Draws) -> Tensor:
+    numbers = draws.uniform(2 + pattern.shape[1])
+    window = _window(numbers[:, :2], side, pattern)[0]
+    values = (numbers[:, 2:, None, None] - 0.5).sign().to(pattern) * eps
+    # A proposal that changes nothing would waste its query.
+    same = ~((pattern != values) & window).flatten(1).any(1)
+    return torch.where(window, choose(same, -values, values), pattern)
+
+
+def _moved(pattern: Tensor, side: int, eps: float, draws: Draws) -> Tensor:
+    """Move the energy of one window into a two-lobed bump in another."""
+    side = min(max(3, side | 1), *pattern.shape[-2:])
+    numbers = draws.uniform(5 + pattern.shape[1])
+    window, rows, columns = _window(numbers[:, :2], side, pattern)
+    both = window | _window(numbers[:, 2:4], side, pattern)[0]
+    bump, rows, columns = _bump(side).to(pattern), rows.clamp(0, side - 1), columns.clamp(0, side - 1)
+    fresh = choose(numbers[:, 4] < 0.5, bump[rows, columns], bump[columns, rows])
+
+    def norm(values: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(values, dim=(2, 3), keepdim=True).clamp_min(1e-12)
+
+    old = pattern * window
+    new = fresh * window * (numbers[:, 5:, None, None] - 0.5).sign().to(pattern) + old / norm(old)
+    unspent = (eps**2 - row_norm(pattern) ** 2).clamp_min(0) / pattern.shape[1]
+    return pattern * ~both + new / norm(new) * (norm(pattern * both) ** 2 + unspent).sqrt()
+
+
+@functools.lru_cache(maxsize=32)
+def _bump(side: int) -> Tensor:
+    """Two centre-peaked lobes of opposite sign, of unit norm."""
+
+    def lobe(height: int) -> Tensor:
+        ring = torch.maximum(
+            (torch.arange(height) - height // 2).abs()[:, None], (torch.arange(side) - side // 2).abs()
+        )
+        tail_sums = (1 / torch.arange(1, side + 2) ** 2).flip(0).cumsum(0).flip(0)
+        return tail_sums[ring] / tail_sums[ring].norm().clamp_min(1e-12)
+
+    bump = torch.cat([lobe(side // 2), -lobe(side - side // 2)])
+    return bump / bump.norm()
+
+
+def _tiles(draws: Draws, like: Tensor) -> Tensor:
+    channels, height, width = like.shape[1:]
+    side = max(1, min(height, width) // 5)
+    signs = draws.signs(channels, -(-height // side), -(-width // side)).to(like)
+    tiled = torch.kron(signs, _bump(side).to(like)[None, None])[..., :height, :width]
+    return tiled / row_norm(tiled)

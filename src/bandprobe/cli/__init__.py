@@ -1,0 +1,1 @@
+"""Thin commands. Nothing here imports torch until a command runs."""

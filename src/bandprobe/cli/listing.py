@@ -1,0 +1,48 @@
+"""`bandprobe list`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from bandprobe.core.errors import InputError, quoted, suggest
+from bandprobe.core.registry import HOMES, components
+from bandprobe.core.specs import show_pixels
+from bandprobe.models.weights import load_tensors, locate, shipped_names
+
+_OTHER_MODELS = {
+    "OWNER/NAME, or a folder": "A timm or transformers model on the Hugging Face Hub, or what `bandprobe train` wrote.",
+    "torchvision:NAME": "A torchvision classifier with its default weights.",
+    "file.py:function, package.module:function": "A function that returns your own model.",
+}
+
+
+def listing(kind: str | None) -> str:
+    kinds = [*(f"{each}s" for each in HOMES), "models"]
+    wanted = kind and f"{kind.lower().replace('defence', 'defense').removesuffix('s')}s"
+    if kind and wanted not in kinds:
+        raise InputError(f"Cannot list {quoted(kind)}. {suggest(kind, kinds)}")
+    sections = []
+    for each in [wanted] if wanted else kinds:
+        entries = _models() if each == "models" else dict(map(_entry, components(each.removesuffix("s")).values()))
+        sections.append("\n".join([each.capitalize(), *(f"  {name}\n      {text}" for name, text in entries.items())]))
+    return "\n\n".join(sections)
+
+
+def _entry(factory: Callable[..., Any]) -> tuple[str, str]:
+    def option(parameter: inspect.Parameter) -> str:
+        value = parameter.default
+        if value is parameter.empty:
+            return parameter.name
+        return f"{parameter.name}={show_pixels(value) if isinstance(value, float) else repr(value)}"
+
+    options = ", ".join(map(option, inspect.signature(factory).parameters.values()))
+    return f"{factory.__name__}({options})" if options else factory.__name__, inspect.getdoc(factory) or ""
+
+
+def _models() -> dict[str, str]:
+    entries = {}
+    for name in shipped_names():
+        card = load_tensors(locate(f"builtin:{name}"))[1]["card"]
+        measured = "; ".join(f"{key.replace('_', ' ')} {value:g}" for key, value in card.get("measured", {}).items())
+        entries[f"builtin:{name}"] = f"Recipe {card['recipe']}: {measured}."
+    return entries | _OTHER_MODELS

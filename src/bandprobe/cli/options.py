@@ -1,0 +1,69 @@
+"""The options that several commands share, and their conversion."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from bandprobe.core.errors import InputError
+from bandprobe.core.specs import parse_number
+
+if TYPE_CHECKING:
+    from bandprobe.models.classifier import Classifier
+
+_MODEL, _DATA, _THREAT, _RUN = "Model", "Data", "Threat", "Run"
+MODEL_FORMS = "A Hub id, a folder, torchvision:NAME, builtin:NAME, file.py:function or module:function."
+
+ModelName = Annotated[str, Option("--model", help=MODEL_FORMS, rich_help_panel=_MODEL)]
+Weights = Annotated[str | None, Option(help="A checkpoint to load into the model.", rich_help_panel=_MODEL)]
+Classes = Annotated[
+    str | None, Option(help="Class names in the model's order: cat,dog or a file of lines.", rich_help_panel=_MODEL)
+]
+Mean = Annotated[str | None, Option(help="The network's normalisation: 0.485,0.456,0.406.", rich_help_panel=_MODEL)]
+Std = Annotated[str | None, Option(help="The network's normalisation: 0.229,0.224,0.225.", rich_help_panel=_MODEL)]
+DataName = Annotated[
+    str,
+    Option(
+        "--data",
+        help="Class folders, a CSV, a folder of unlabelled images, an .npz, cifar10, cifar100, mnist or fashion_mnist.",
+        rich_help_panel=_DATA,
+    ),
+]
+Size = Annotated[int | None, Option(help="Resize images to an uncropped N x N canvas.", rich_help_panel=_DATA)]
+Limit = Annotated[int | None, Option(help="Use only this many images.", rich_help_panel=_DATA)]
+FirstLabel = Annotated[int | None, Option(help="1 if the labels count from 1.", rich_help_panel=_DATA)]
+Eps = Annotated[str, Option(help="The budget in [0, 1] pixel units, such as 8/255.", rich_help_panel=_THREAT)]
+Norm = Annotated[str, Option(help="linf or l2.", rich_help_panel=_THREAT)]
+Band = Annotated[str | None, Option(help="A frequency band, such as 'low(96)'.", rich_help_panel=_THREAT)]
+Strict = Annotated[bool, Option("--strict", help="Leak under 0.1% out of the band.", rich_help_panel=_THREAT)]
+Sources = Annotated[
+    list[str] | None, Option("--source", help="Craft on this model. Repeat for an ensemble.", rich_help_panel=_THREAT)
+]
+Out = Annotated[Path, Option(help="The folder for the results. The same command resumes it.", rich_help_panel=_RUN)]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run in that folder.", rich_help_panel=_RUN)]
+Seed = Annotated[int, Option(min=0, max=2**63 - 1, rich_help_panel=_RUN)]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:1. CUDA if there is one.", rich_help_panel=_RUN)]
+BatchSize = Annotated[int | None, Option(min=1, help="The most images in one model call.", rich_help_panel=_RUN)]
+Checks = Annotated[bool, Option(help="Stop if model and data do not seem to match.", rich_help_panel=_RUN)]
+
+
+def numbers(text: str) -> list[float]:
+    values = [parse_number(part) for part in text.strip("[]() ").split(",") if part.strip()]
+    if not values:
+        raise InputError("An option that takes a number is empty. Give one, such as 8/255.")
+    return values
+
+
+def budgets(text: str, norm: str) -> list[float]:
+    values = numbers(text)
+    # In Python an eps of 1 may be meant. Typed as a command, it is always one grey level.
+    if norm.lower() != "l2" and max(values) == 1:
+        raise InputError("eps is 1, the whole pixel range. Did you mean 1/255?")
+    return values
+
+
+def model_from(name: str, weights: str | None, classes: str | None, mean: str | None, std: str | None) -> "Classifier":
+    from bandprobe.models.loading import load_model
+
+    centre, spread = (None if text is None else numbers(text) for text in (mean, std))
+    return load_model(name, weights=weights, classes=classes, mean=centre, std=spread)

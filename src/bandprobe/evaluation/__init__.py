@@ -1,0 +1,1 @@
+"""Crafting, judging, and what a run leaves behind."""

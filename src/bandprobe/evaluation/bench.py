@@ -1,0 +1,172 @@
+"""Setting up a run: borrowed models on a device, data matched to them, and every cheap check made."""
+
+import inspect
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bandprobe.attacks.losses import Goal
+from bandprobe.attacks.problem import Attack, Oracle, Problem
+from bandprobe.core.batching import BatchLimit
+from bandprobe.core.errors import InputError, brief, quoted, suggest
+from bandprobe.core.fingerprints import fingerprint
+from bandprobe.core.randomness import Draws
+from bandprobe.core.registry import build
+from bandprobe.data.loading import as_data
+from bandprobe.data.matching import check_range, matched
+from bandprobe.data.sources import ArrayData, Data, FileData
+from bandprobe.defenses.catalog import as_defenses, split_defenses
+from bandprobe.defenses.contract import Defense, Pipeline
+from bandprobe.evaluation.subject import Subject
+from bandprobe.models.adapter import Adapter, predictions, unwrapped
+from bandprobe.models.classifier import Model, ModelInfo, info_of
+from bandprobe.models.loading import as_model
+from bandprobe.models.loan import Loan, borrowed, choose_device, placed
+from bandprobe.threat.region import Region
+from bandprobe.threat.threat import Threat
+
+ASSUMPTIONS = ("random", "deterministic", "exact-gradients", "straight-through", "bypass", "no-gradients")
+PROBE_IMAGES = 8
+
+
+@dataclass
+class Bench:
+    target: Subject
+    data: Data
+    info: ModelInfo
+    device: torch.device
+    loan: Loan
+    seed: int
+    assumed_gradients: str | None
+    sources: list[Subject] = field(default_factory=list)
+
+    @property
+    def classes(self) -> int:
+        assert self.info.classes is not None
+        return self.info.classes
+
+    def draws(self, ids: Tensor) -> Draws:
+        return Draws.of(self.seed, ids.to(self.device))
+
+    def sample(self, threat: Threat) -> Problem:
+        """A small problem to try things on. Its labels are the model's own, so that there is something to break."""
+        images = self.target.probe
+        draws = self.draws(torch.arange(len(images))).fork("probe")
+        oracle = Oracle(replace(self.target.pipeline, max_draws=4), self.target.limit)
+        labels = predictions(oracle.logits(images, draws)).clamp_min(0)
+        return Problem(Region(threat, images), Goal(labels), oracle, draws)
+
+    def shard_size(self) -> int:
+        """How many images are worked on, and stored, together. The batch size has no say in it."""
+        values = 5_000_000 * (1 if self.device.type == "cpu" else 8)
+        most = 250 if self.target.pipeline.defenses else 1000
+        return max(1, min(most, max(4, values // self.target.probe[0].numel() // 8 * 8)))
+
+    def model_identity(self) -> str:
+        """Changes with the weights, settings and source code of every module that took part."""
+        modules = list(self.loan.modules.values())
+        parts: list[object] = [re.sub(r"0x[0-9a-f]+", "", module.extra_repr()) for module in modules]
+        parts += [tensor for module in modules for tensor in (*module.parameters(False), *module.buffers(False))]
+        holders = [getattr(module, name, None) for module in modules for name in ("network", "function", "model")]
+        code = {type(module) for module in modules} | {each for each in holders if inspect.isfunction(each)}
+        files = set()
+        for each in code:
+            with suppress(TypeError, OSError):
+                if not each.__module__.startswith(("torch", "bandprobe", "timm", "transformers", "__main__")):
+                    files.add(Path(inspect.getfile(each)).read_bytes())
+        return fingerprint([*parts, *sorted(files)])
+
+
+@contextmanager
+def set_up(
+    model: Any,
+    data: Any,
+    *,
+    defense: Any = None,
+    source: Any = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+    device: str | torch.device | None = None,
+    keep_mode: bool = False,
+    classifier: str | None = None,
+    assume: str | Sequence[str] = (),
+) -> Iterator[Bench]:
+    if isinstance(seed, bool) or not hasattr(seed, "__index__") or seed < 0:
+        raise InputError(f"The seed is {quoted(seed)}. Give a whole number of 0 or more.")
+    assumed_random, assumed_gradients = _assumptions([assume] if isinstance(assume, str) else list(assume))
+    limit, passes = BatchLimit(2 if batch_size is None else batch_size), Counter[str]()
+    with torch.inference_mode(False):
+        added = as_defenses(defense)
+        named = [model, *([] if source is None else source if isinstance(source, list | tuple) else [source])]
+        if source is not None and len(named) == 1:
+            raise InputError("The list of sources is empty. Give at least one model, or leave it out.")
+        given = [as_model(each) for each in named]
+    place = choose_device(device, given[0])
+
+    with borrowed([*given, *added], place, keep_mode) as loan:
+
+        def pipeline_of(whole: Model, extra: tuple[Defense, ...] = ()) -> Pipeline:
+            bare, defenses = split_defenses(unwrapped(whole))
+            moved = [placed(each, place) for each in (*extra, *defenses)]
+            return Pipeline(Adapter(placed(unwrapped(bare), place), limit, passes), tuple(moved))  # type: ignore[arg-type]
+
+        pipeline = pipeline_of(given[0], added)
+        with loan.watching(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*global hooks")
+            images, info = matched(as_data(data, given[0]), pipeline.model, place)
+            images = images.labelled_for(info)
+            probe = images.peek(PROBE_IMAGES).images.to(place)
+            limit.size = BatchLimit.for_images(probe.shape, place, batch_size).size
+            target = Subject(pipeline, probe, classifier)
+            target.check_defenses()
+            sources = [_source(pipeline_of(each), probe) for each in given[1:]]
+        if isinstance(images, ArrayData | FileData):
+            check_range(images.all_labels(), info.classes or 0)
+        target.find_randomness(assumed_random)
+        for each in sources:
+            each.find_randomness(None)
+        if loan.switched:
+            target.notes.append("The model was in training mode, so it was run in eval mode. keep_mode=True keeps it.")
+        yield Bench(target, images, info, place, loan, int(seed), assumed_gradients, sources)
+
+
+def _source(pipeline: Pipeline, probe: Tensor) -> Subject:
+    subject = Subject(pipeline, probe)
+    try:
+        pipeline.model(probe[:1])
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(
+            f"The source {info_of(pipeline.model.model).name} fails on images of shape {tuple(probe.shape[1:])} "
+            f"({brief(error)}). Tell it its size: bandprobe.load_model(model, size=N)."
+        ) from error
+    subject.check_defenses()
+    return subject
+
+
+def _assumptions(words: list[str]) -> tuple[bool | None, str | None]:
+    for word in words:
+        if word not in ASSUMPTIONS:
+            raise InputError(f"Cannot assume {quoted(word)}. {suggest(str(word), ASSUMPTIONS)}")
+    randomness, gradients = (sorted(set(words) & set(group)) for group in (ASSUMPTIONS[:2], ASSUMPTIONS[2:]))
+    for group in (randomness, gradients):
+        if len(group) > 1:
+            raise InputError(f"The assumptions {group[0]} and {group[1]} contradict each other. Keep one.")
+    return randomness == ["random"] if randomness else None, gradients[0] if gradients else None
+
+
+def as_attack(attack: str | Attack) -> Attack:
+    return attack if isinstance(attack, Attack) else build(attack, "attack")
+
+
+def as_threat(threat: object) -> Threat:
+    if not isinstance(threat, Threat):
+        raise InputError(f"The threat is {quoted(threat)}. Give a bandprobe.Threat, such as Threat(eps=8/255).")
+    return threat

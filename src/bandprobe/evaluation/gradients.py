@@ -1,0 +1,107 @@
+"""Finding out whether a pipeline's gradient needs repair, and which repair works best."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from bandprobe.attacks import losses
+from bandprobe.attacks.loop import GradientAttack
+from bandprobe.attacks.problem import Oracle, Problem
+from bandprobe.attacks.stages import Momentum
+from bandprobe.attacks.steppers import Cosine
+from bandprobe.core.errors import InputError
+from bandprobe.evaluation.subject import Subject
+from bandprobe.models.repairs import Evidence, Repair
+
+TRIAL = GradientAttack(6, Cosine(0.6), (Momentum(0.7),))
+
+
+@dataclass
+class Gradients:
+    """The repairs to attack through, best first. None is the pipeline as it is; no repair at all means no gradient."""
+
+    repairs: list[Repair | None]
+    notes: list[str] = field(default_factory=list)
+
+    def oracle(self, subject: Subject) -> Oracle:
+        return subject.view(self.repairs[0]) if self.repairs else replace(subject.view(None), differentiable=False)
+
+
+def choose_gradients(subject: Subject, sample: Problem, assumed: str | None = None) -> Gradients:
+    """Watch one pass for things that break gradients. If there are any, try each repair on the sample."""
+    if assumed is not None:
+        forced = Repair(steps=True, bridge=True, bypass=assumed == "bypass")
+        return Gradients({"exact-gradients": [None], "no-gradients": []}.get(assumed, [forced]))  # type: ignore[arg-type]
+
+    seen = Evidence()
+    survey = Repair(steps=True, bridge=True, bypass=True, unsquash=subject.pipeline.model.outputs == "probabilities")
+    _works(subject.view(survey, seen), sample[:1], backward=False)
+    base = Repair(bridge=bool(seen.bridge), unsquash=bool(seen.unsquash))
+    candidates: list[Repair | None] = [base if base != Repair() else None]
+    if seen.steps:
+        candidates.insert(0, replace(base, steps=True))
+    if seen.bypass:
+        candidates.append(replace(base, steps=bool(seen.steps), bridge=True, bypass=True))
+
+    working = [each for each in candidates if _works(subject.view(each), sample[:2])]
+    if working != candidates:
+        full = replace(base, steps=bool(seen.steps), bridge=True)
+        rescues = [replace(full, finite=True), replace(full, wake=True), None]
+        working += [each for each in rescues if each not in candidates and _works(subject.view(each), sample[:2])][:1]
+    if not working:
+        note = "No gradient could be had from the model, even with repairs, so it was attacked by its scores alone."
+        return Gradients([], [note])
+    if len(working) > 1:
+        working.sort(key=lambda each: _margin_left(subject.view(each), sample))
+    return Gradients(working, _described(working[0], seen))
+
+
+def _works(oracle: Oracle, sample: Problem, backward: bool = True) -> bool:
+    """Whether the gradient exists, is finite and is not zero."""
+    sample = sample[: oracle.limit.size]
+    images = sample.region.clean.detach().requires_grad_()
+    try:
+        with torch.enable_grad():
+            logits = (oracle.sketch or oracle.classify)(images, sample.draws)
+            if not backward:
+                return True
+            (gradient,) = torch.autograd.grad(losses.log_odds(logits, sample.goal).sum(), images)
+    except InputError:
+        raise
+    except Exception:
+        # The forward pass is known to work, so this is autograd's failure, such as a graph too large for memory.
+        return False
+    return bool(gradient.isfinite().all() and gradient.any())
+
+
+def _margin_left(oracle: Oracle, sample: Problem) -> float:
+    """The margins that a short attack leaves, each capped so that no one image decides."""
+    trial = replace(
+        sample, oracle=replace(oracle, classify=oracle.sketch or oracle.classify, draws=min(oracle.draws, 2))
+    )
+    before = trial.margin(torch.zeros_like(sample.region.clean))
+    after = trial.margin(TRIAL.run(replace(trial, retire=False)), "after")
+    return float(torch.asinh(after / (before.abs().median() + 1e-12)).nan_to_num(0.0).mean())
+
+
+def _described(repair: Repair | None, seen: Evidence) -> list[str]:
+    if repair is None:
+        return []
+
+    def names(found: set[str]) -> str:
+        return ", ".join(sorted(found)[:4])
+
+    sentences = {
+        f"The model rounds or thresholds ({names(seen.steps)}), which zeroes gradients. They were passed straight "
+        "through.": repair.steps,
+        f"Part of the model leaves autograd ({names(seen.bridge)}). It was treated as the identity in the backward "
+        "pass (BPDA).": repair.bridge and seen.bridge,
+        f"The gradient through {names(seen.bypass)} guides an attack worse than none, so that part was treated as the "
+        "identity in the backward pass (BPDA).": repair.bypass,
+        f"The model returns probabilities. The attack used the logits from before its {names(seen.unsquash)}.": (
+            repair.unsquash
+        ),
+        "The model's gradient holds NaN. Each NaN was zeroed where it arose.": repair.finite,
+        "The model turns autograd off. It was turned on again for the attack.": repair.wake,
+    }
+    return [sentence for sentence, applies in sentences.items() if applies]

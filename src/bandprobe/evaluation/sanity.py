@@ -1,0 +1,161 @@
+"""Stopping a run whose clean accuracy shows that model and data do not match, and saying why."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bandprobe.attacks.problem import Oracle
+from bandprobe.core.errors import InputError
+from bandprobe.core.statistics import wilson_interval
+from bandprobe.data.matching import check_range
+from bandprobe.data.sources import Batch, IndexedData
+from bandprobe.defenses.contract import Pipeline
+from bandprobe.evaluation.bench import Bench
+from bandprobe.models.adapter import predictions
+from bandprobe.models.classifier import Classifier
+
+SAMPLE = 192
+FEWEST = 16  # with fewer images, being always wrong is no evidence
+OVERRIDE = "To go on regardless, pass --no-checks (checks=False in Python)."
+NORMALISATIONS = (
+    ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    ((0.4914, 0.4822, 0.4465), (0.247, 0.2435, 0.2616)),
+    ((0.5,), (0.5,)),
+    ((0.1307,), (0.3081,)),
+    ((0.0,), (1 / 255,)),
+)
+
+
+@dataclass
+class Checked:
+    predictions: dict[int, int] = field(default_factory=dict)  # of the bare model by image id, to spare the judge
+    label_shift: int = 0
+    notes: list[str] = field(default_factory=list)
+
+
+def check_clean_accuracy(bench: Bench) -> Checked:
+    data = bench.data
+    count = min(SAMPLE, 6 * bench.shard_size())
+    sample = data.read(data.sample(count, 0)) if isinstance(data, IndexedData) else data.peek(count)
+    if sample.labels is None:
+        return Checked()
+    check_range(sample.labels, bench.classes)
+    predicted = _predict(bench, sample, sample.images)
+    checked = Checked(dict(zip(sample.ids.tolist(), predicted.tolist(), strict=True)))
+    if (predicted < 0).all():
+        raise InputError("The model returns NaN on every clean image. Check its weights and its precision.")
+    right = predicted == sample.labels
+    if bench.classes == 1001 and _far_better(predicted == sample.labels + 1, right) and sample.labels.max() < 1000:
+        checked.label_shift = 1
+        checked.notes.append("The model has a background class 0 that the labels lack, so they were raised by 1.")
+        return checked
+
+    accuracy, chance = float(right.float().mean()), 1 / bench.classes
+    near_chance = (
+        len(sample) >= FEWEST
+        and accuracy <= chance + 0.1
+        and wilson_interval(accuracy, len(sample))[1] < chance + (1 - chance) / 4
+    )
+    cause = _shifted(predicted, sample.labels)
+    if near_chance or data.folder_classes:
+        cause = cause or _reordered(bench, predicted, sample.labels)
+    if accuracy < 0.5 or _is_raw_zoo_network(bench):
+        cause = cause or _renormalised(bench, sample, right)
+    if cause or near_chance:
+        guess = cause or "Check the labels, the class order (--classes) and the normalisation (--mean, --std)."
+        verdict = ", which is near chance" if near_chance else ""
+        raise InputError(f"Clean accuracy is {accuracy:.0%} on {len(sample)} images{verdict}. {guess} {OVERRIDE}")
+    if _is_raw_zoo_network(bench):
+        checked.notes.append(
+            "The model is a bare timm, torchvision or transformers network, and was given pixels in [0, 1]. "
+            "If it expects normalised input, wrap it: bandprobe.load_model(model, mean=..., std=...)."
+        )
+    return checked
+
+
+def _predict(bench: Bench, sample: Batch, images: Tensor) -> Tensor:
+    oracle = Oracle(Pipeline(bench.target.pipeline.model), bench.target.limit)
+    return predictions(oracle.logits(images.to(bench.device), bench.draws(sample.ids))).cpu()
+
+
+def _far_better(other: Tensor, right: Tensor, least_gain: float = 0.2) -> bool:
+    """A paired test: the alternative must win on many more images than luck explains."""
+    won, lost = int((other & ~right).sum()), int((right & ~other).sum())
+    return won - lost >= max(least_gain * len(right), 3 * math.sqrt(won + lost), 1)
+
+
+def _shifted(predicted: Tensor, labels: Tensor) -> str | None:
+    for shift in (-1, 1):
+        if _far_better(right := predicted == labels + shift, predicted == labels, 0.4) and len(labels.unique()) > 2:
+            return (
+                f"The labels look off by one: {'adding' if shift > 0 else 'subtracting'} 1 gives "
+                f"{right.float().mean():.0%}. Fix them, or pass --first-label {-shift}."
+            )
+    return None
+
+
+def _reordered(bench: Bench, predicted: Tensor, labels: Tensor) -> str | None:
+    """Whether another one-to-one assignment of the labels to classes scores far better."""
+    used = labels.unique()
+    columns = torch.cat([used, predicted[predicted >= 0]]).unique()
+    if bench.data.folder_classes and bench.data.class_names is None:
+        # Folders that were matched by name or number can only have been mixed up among themselves.
+        own = torch.tensor(sorted(bench.data.folder_classes.values()))
+        columns = columns[torch.isin(columns, own)] if (predicted == labels).float().mean() > 0.1 else columns
+    hits = ((labels[:, None] == used).T.double() @ (predicted[:, None] == columns).double()).numpy()
+    own_hits = hits[np.arange(len(used)), torch.searchsorted(columns, used)]
+    sizes = (labels[:, None] == used).sum(0).numpy()
+    # A class with one or two images would match anything.
+    convincing = (hits >= 3) & (hits >= 0.6 * sizes[:, None]) & (hits > 3 * own_hits[:, None])
+    if not convincing.any():
+        return None
+    from scipy.optimize import linear_sum_assignment
+
+    stay = (used[:, None] == columns).numpy()
+    rows, chosen = linear_sum_assignment(np.where(convincing | stay, hits + stay / 2, 0), maximize=True)
+    moves = {int(used[row]): int(columns[to]) for row, to in zip(rows, chosen, strict=True) if convincing[row, to]}
+    right = predicted == labels.clone().apply_(lambda label: moves.get(label, label))
+    gain = int(right.sum() - (predicted == labels).sum())
+    if gain < max(6, 0.05 * len(labels)):
+        return None
+    names = {index: f"folder {name!r}" for name, index in (bench.data.folder_classes or {}).items()}
+    examples = ", ".join(f"{names.get(old, f'label {old}')} as class {new}" for old, new in list(moves.items())[:4])
+    return (
+        f"The class order looks wrong: reading {examples}{', and so on' if len(moves) > 4 else ''} gives "
+        f"{right.float().mean():.0%}. Fix the labels, or give the names in the model's order with --classes."
+    )
+
+
+def _renormalised(bench: Bench, sample: Batch, right: Tensor) -> str | None:
+    model, channels = bench.target.pipeline.model.model, sample.images.shape[1]
+    if isinstance(model, Classifier) and model.normalises():
+        return None
+    sample = Batch(sample.images[:64], sample.labels, None, sample.ids[:64], [])
+    assert sample.labels is not None
+    best, remedy = right[:64], None
+    for mean, std in NORMALISATIONS:
+        if len(mean) in (1, channels):
+            centre, spread = (sample.images.new_tensor(values).view(-1, 1, 1) for values in (mean, std))
+            try:
+                other = _predict(bench, sample, (sample.images - centre) / spread) == sample.labels[:64]
+            except (AssertionError, ValueError, RuntimeError):
+                return None  # the model insists on [0, 1], so it is not waiting for anything else
+            if _far_better(other, right[:64], 0.15) and other.sum() > best.sum():
+                numbers = (",".join(f"{value:.4g}" for value in values) for values in (mean, std))
+                best, remedy = other, "--mean {} --std {}".format(*numbers)
+    return remedy and (
+        f"The model seems to expect normalised input: {remedy} gives {best.float().mean():.0%}. "
+        "Give its normalisation that way, or to bandprobe.load_model."
+    )
+
+
+def _is_raw_zoo_network(bench: Bench) -> bool:
+    model = bench.target.pipeline.model.model
+    if isinstance(model, Classifier):
+        if model.normalises() or model.architecture["kind"] != "own":
+            return False
+        model = model.network
+    return type(model).__module__.startswith(("timm.models", "torchvision.models", "transformers.models"))

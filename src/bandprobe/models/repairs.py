@@ -1,0 +1,230 @@
+"""Gradient repairs for models that nobody described. They change the backward pass only."""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from bandprobe.core.rows import straight_through
+from bandprobe.models.classifier import Model, resized, scores_in
+
+_STEPS = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "heaviside"}
+_DIVISIONS = {"floor_divide", "floordiv", "ifloordiv", "div", "divide"}
+_CASTS = {"to", "type", "type_as", "byte", "char", "short", "int", "long", "float", "double", "half"}
+_ABOVE, _BELOW = {"gt", "ge", "greater"}, {"lt", "le", "less"}
+
+
+@dataclass(frozen=True)
+class Repair:
+    """Which repairs are on."""
+
+    steps: bool = False  # pass the gradient straight through rounding, signs, thresholds and integer casts
+    bridge: bool = False  # where a tensor has left autograd, join it to the last one of its shape that had not
+    bypass: bool = False  # treat each image-to-image submodule as the identity
+    unsquash: bool = False  # read the logits from before a final softmax or sigmoid
+    finite: bool = False  # zero each operation's NaN gradients before they spread
+    wake: bool = False  # turn autograd back on for the layers that run under no_grad
+    classifier: nn.Module | None = None  # with `bypass`, everything in front of this submodule is the identity
+
+
+@dataclass
+class Evidence:
+    """What the repairs found to do, in words."""
+
+    steps: set[str] = field(default_factory=set)
+    bridge: set[str] = field(default_factory=set)
+    bypass: set[str] = field(default_factory=set)
+    unsquash: set[str] = field(default_factory=set)
+
+
+class Repaired(nn.Module):
+    """A model or a preprocessing function with repairs applied around each call."""
+
+    def __init__(self, function: Model, repair: Repair, evidence: Evidence) -> None:
+        super().__init__()
+        self.function, self.repair, self.evidence = function, repair, evidence
+
+    def forward(self, images: Tensor) -> Any:
+        operations, boundaries = (
+            _Operations(self.repair, self.evidence),
+            _Boundaries(self.repair, self.evidence, images),
+        )
+        with ExitStack() as stack:
+            if images.requires_grad and (self.repair.bridge or self.repair.bypass or self.repair.wake):
+                stack.enter_context(nn.modules.module.register_module_forward_pre_hook(boundaries.before))
+                stack.enter_context(nn.modules.module.register_module_forward_hook(boundaries.after))
+                stack.enter_context(torch.enable_grad())
+            stack.enter_context(operations)
+            if isinstance(self.function, nn.Module):
+                output = scores_in(self.function(images))
+            else:
+                output = scores_in(self.function(*boundaries.before(self.function, (images,))))
+                output = boundaries.after(self.function, (images,), output)
+        return operations.unsquashed(output)
+
+
+def _live(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+class _Operations(TorchFunctionMode):
+    """Sees every torch call in a forward pass, so it also finds the ones that are no submodule."""
+
+    def __init__(self, repair: Repair, evidence: Evidence) -> None:
+        super().__init__()
+        self.repair, self.evidence = repair, evidence
+        self.integers: dict[int, tuple[Tensor, Tensor]] = {}  # integer and boolean results, with what they came from
+        self.squashed: list[tuple[Tensor, Tensor]] = []
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, full_name = kwargs or {}, getattr(func, "__name__", "")
+        name, first = full_name.strip("_"), args[0] if args else None
+        in_place = (full_name.endswith("_") and not full_name.startswith("_")) or name == "ifloordiv"
+        if self.repair.bridge and name in ("numpy", "array") and _live(first):
+            return func(args[0].detach(), *args[1:], **kwargs)
+        if self.repair.steps and _live(first) and (smooth := _smooth_version(name, args, kwargs)) is not None:
+            self.evidence.steps.add(name)
+            repaired = straight_through(func(args[0].detach().clone(), *args[1:], **kwargs), smooth)
+            return args[0].copy_(repaired) if in_place else repaired
+        if self.repair.finite and not in_place and not full_name.startswith("__get") and name != "setitem":
+            args = tuple(_finite_backward(arg) if _live(arg) else arg for arg in args)
+
+        result = func(*args, **kwargs)
+        if not isinstance(result, Tensor) or not isinstance(first, Tensor):
+            return result
+        if self.repair.unsquash and name in ("softmax", "sigmoid", "expit") and first.ndim <= 2 and not in_place:
+            self.squashed.append((result, first))
+        return self._through_integers(name, args, result) if self.repair.steps else result
+
+    def _through_integers(self, name: str, args: Any, result: Tensor) -> Tensor:
+        first = args[0]
+        if _live(first) and not result.is_floating_point() and name in _CASTS | _ABOVE | _BELOW:
+            self.integers[id(result)] = result, -first if name in _BELOW else first
+        elif id(first) in self.integers and result.shape == (source := self.integers[id(first)][1]).shape:
+            if not result.is_floating_point():
+                self.integers[id(result)] = result, source
+            elif not result.requires_grad:
+                self.evidence.steps.add("a threshold" if first.dtype == torch.bool else "an integer cast")
+                return straight_through(result, source.to(result) / (args[1] if name in ("div", "truediv") else 1))
+        return result
+
+    def unsquashed(self, output: Tensor) -> Tensor:
+        for result, logits in reversed(self.squashed):
+            if result.numel() == output.numel() and output.ndim <= 2:
+                same = result.reshape(output.shape).to(output)
+                if torch.equal(same, output) or torch.allclose(same, output.exp(), atol=1e-4):
+                    self.evidence.unsquash.add("softmax" if output.shape[1:].numel() > 1 else "sigmoid")
+                    return logits.reshape(output.shape)
+        return output
+
+
+def _smooth_version(name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    if name in _STEPS:
+        return args[0] * 1
+    if name in _DIVISIONS and (not name.startswith("div") or kwargs.get("rounding_mode")):
+        return args[0] / (args[1] if len(args) > 1 else kwargs["other"])
+    return None
+
+
+def _finite_backward(value: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        return value
+    alias = value.clone()
+    alias.register_hook(lambda gradient: None if gradient is None else gradient.nan_to_num(0.0, 0.0, 0.0))
+    return alias
+
+
+class _Boundaries:
+    """Watches tensors enter and leave submodules during one call."""
+
+    def __init__(self, repair: Repair, evidence: Evidence, images: Tensor) -> None:
+        self.repair, self.evidence, self.images = repair, evidence, images.clone()
+        self.thread = threading.get_ident()
+        self.latest: dict[torch.Size, Tensor] = {images.shape: self.images}
+        self.latest_image = self.images
+        self.entered: list[Tensor | None] = []  # per open call: its input, if that was a live image
+
+    def before(self, module: object, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if threading.get_ident() != self.thread:
+            return args
+        first = args[0] if args else None
+        if isinstance(first, Tensor):
+            if self.repair.wake:
+                torch.set_grad_enabled(True)
+            if self.repair.bypass and module is self.repair.classifier and self._is_image(first):
+                self.evidence.bypass.add("all that precedes the classifier")
+                first = _joined(first, self.images)
+            first = self._rejoined(first, f"the code before {_name(module)}")
+        self.entered.append(first.clone() if first is not None and _live(first) and self._is_image(first) else None)
+        return (first, *args[1:]) if args else args
+
+    def after(self, module: object, args: tuple[Any, ...], output: Any) -> Any:
+        if threading.get_ident() != self.thread or not self.entered:
+            return output
+        source = self.entered.pop()
+        if not isinstance(output, Tensor):
+            return output
+        bypass = self.repair.bypass and source is not None and self._is_image(output) and _live(output)
+        if bypass and source is not None and not _is_affine(source, output):
+            self.evidence.bypass.add(_name(module))
+            output = _joined(output, source)
+        return self._rejoined(output, _name(module))
+
+    def _is_image(self, value: Tensor) -> bool:
+        return value.ndim == 4 and value.shape[:2] == self.images.shape[:2] and value.is_floating_point()
+
+    def _rejoined(self, value: Tensor, culprit: str) -> Tensor:
+        if not torch.is_grad_enabled() or not value.is_floating_point():
+            return value
+        # A tensor that a purifier made into a leaf of its own requires a gradient, but not one that reaches the image.
+        if self.repair.bridge and not _reaches(value, self.images):
+            source = self.latest_image if self._is_image(value) else self.latest.get(value.shape)
+            if source is not None and not (value.requires_grad and value.is_leaf):
+                self.evidence.bridge.add(culprit)
+                value = _joined(value, source)
+        if _reaches(value, self.images):
+            self.latest[value.shape] = value
+            self.latest_image = value if self._is_image(value) else self.latest_image
+        return value
+
+
+def _joined(value: Tensor, source: Tensor) -> Tensor:
+    source = source if source.shape == value.shape else resized(source, value.shape[-2:])
+    return straight_through(value, source.to(value))
+
+
+def _reaches(value: Tensor, images: Tensor) -> bool:
+    """Whether autograd leads from `value` back to the input. Nodes remember the answer, so a pass stays linear."""
+    assert images.grad_fn is not None
+    origin = images.grad_fn.next_functions[0][0]
+    waiting, seen = [value.grad_fn], set()
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        if node is origin or node.metadata.get("reaches") is origin:
+            assert value.grad_fn is not None
+            value.grad_fn.metadata["reaches"] = origin
+            return True
+        seen.add(node)
+        waiting.extend(following for following, _ in node.next_functions)
+    return False
+
+
+def _is_affine(source: Tensor, output: Tensor) -> bool:
+    """Whether a step only shifts and scales each channel, as a normalisation does."""
+    if source.shape != output.shape:
+        return False
+    a, b = (part.detach().float().transpose(0, 1).flatten(1) for part in (source, output))
+    a, b = a - a.mean(1, keepdim=True), b - b.mean(1, keepdim=True)
+    fitted = a * (a * b).sum(1, keepdim=True) / a.square().sum(1, keepdim=True).clamp_min(1e-20)
+    return bool((b - fitted).norm() <= 1e-5 * b.norm())
+
+
+def _name(module: object) -> str:
+    return getattr(module, "__name__", type(module).__name__)
