@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from typing import Any
+
 import torch
 from PIL import Image
 
@@ -23,7 +25,8 @@ PHOTOGRAPHS = ("chelsea", "coffee", "stereo_motorcycle", "astronaut", "rocket", 
 def run_demo(out: Path, overwrite: bool) -> str:
     with claimed_folder(out, {"command": "demo"}, overwrite) as folder:
         model = load_model(MODEL)
-        images, results, rows = _crops(model), [], []
+        images, results = _crops(model), []
+        rows: list[dict[str, Any]] = []
         for defense in (None, DEFENSE):
             for name, band in BANDS.items():
                 log.info("Attacking with %s, against %s", name, defense or "no defence")

@@ -56,7 +56,7 @@ def _plain(name: str) -> str:
 
 def _by_name(labels: Sequence[str], class_names: Sequence[str]) -> dict[str, list[int]]:
     """A label may be a class's whole name, its first synonym or any synonym, in that order of preference."""
-    exact, whole, first, other = (defaultdict(list) for _ in range(4))  # type: ignore[var-annotated]
+    exact, whole, first, other = (defaultdict(list) for _ in range(4))
     for index, name in enumerate(class_names):
         synonyms = [_plain(synonym) for synonym in name.split(",")]
         exact[name].append(index)

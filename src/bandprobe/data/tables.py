@@ -125,7 +125,7 @@ class _Finder:
 
     def _in(self, path: Path) -> list[Path]:
         if path.parent not in self.indexes:
-            index = self.indexes[path.parent] = defaultdict(list)
+            self.indexes[path.parent] = defaultdict(list)
             try:
                 entries = sorted(path.parent.iterdir())
             except (OSError, ValueError):
@@ -133,7 +133,7 @@ class _Finder:
             for entry in entries:
                 if entry.name.lower().endswith(EXTENSIONS):
                     for key in {entry.name, entry.stem, _loosely(entry.name), _loosely(entry.stem)}:
-                        index[key].append(entry)
+                        self.indexes[path.parent][key].append(entry)
         index = self.indexes[path.parent]
         return index.get(path.name) or index.get(_loosely(path.name), [])
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bandprobe.models.pixelcnn import MaskedConv, Mixture, PixelCNN
+from bandprobe.models.pixelcnn import Block, MaskedConv, Mixture, PixelCNN
 
 # Where the end bins' outer edges stand: far enough to take the whole tail, and finite so that no product is NaN.
 _FAR = 1e4
@@ -44,11 +44,11 @@ def purify(network: PixelCNN, levels: Tensor, reach: int) -> Tensor:
     count, channels, height, width = levels.shape
     pixels = levels.permute(2, 3, 0, 1).contiguous()
     first = _CachedLayer(network.first, height, count)
-    layers = [_CachedLayer(block.masked, height, count) for block in network.blocks]
-    mixes = [(block.mix.weight.flatten(1).T, block.mix.bias) for block in network.blocks]
+    blocks = [block for block in network.blocks if isinstance(block, Block)]
+    layers = [_CachedLayer(block.masked, height, count) for block in blocks]
+    mixes = [(block.mix.weight.flatten(1).T, block.mix.get_parameter("bias")) for block in blocks]
     chooser = _Chooser(reach, first.bias)
-    head, head_bias = network.head.weight.flatten(1), network.head.bias
-    assert head_bias is not None
+    head, head_bias = network.head.weight.flatten(1), network.head.get_parameter("bias")
 
     for front in range(2 * height + width - 2):
         rows = slice(max(0, (front - width + 2) // 2), min(height, front // 2 + 1))
@@ -77,7 +77,8 @@ class _Chooser:
         self.windows = edges.unfold(0, 2 * reach + 2, 1).contiguous()  # per level: the edges of its window's bins
 
     def __call__(self, mixture: Mixture, levels: Tensor) -> Tensor:
-        weights, chosen, values = mixture.log_weights[0].exp(), [], []
+        weights, chosen = mixture.log_weights[0].exp(), []
+        values: list[Tensor] = []
         for channel, level in enumerate(levels):
             means, edges = mixture.mean(channel, values)[0], self.windows[level].T.contiguous()
             # Each logistic is mirrored so that the window lies in its lower tail, where differences keep their digits.

@@ -19,7 +19,7 @@ MAX_SPILLED_BYTES = 4 * 2**30
 
 
 class KeptImages:
-    """Adversarial images: in memory if the inputs were, and otherwise in a temporary file, so that memory stays flat."""
+    """Adversarial images: in memory if the inputs were, and else in a temporary file, so that memory stays flat."""
 
     def __init__(self, in_memory: bool) -> None:
         self.parts: list[Tensor] = []

@@ -129,7 +129,8 @@ class ShardRunner:
         # What withstands auto at one eps withstands a smaller one, and survivors are what costs, so go downwards.
         # Any other attack may fail at a larger eps where it won at a smaller one, so go upwards and keep the wins.
         downwards = isinstance(attacker.attack, Auto) and not subject.random and not goal.targeted
-        rows, curve = eligible.nonzero()[:, 0], []
+        rows = eligible.nonzero()[:, 0]
+        curve: list[Tensor] = []
         for threat in reversed(self.threats) if downwards else self.threats:
             final = threat is self.threats[-1]
             shares = _share(standing.votes, goal.labels) * was_right if not curve else curve[-1].clone()

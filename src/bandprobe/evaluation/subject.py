@@ -159,4 +159,8 @@ def _repaired(defense: Defense, repair: Repair, evidence: Evidence) -> Defense:
 
 def _random_state(device: torch.device) -> object:
     generators = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-    return [state.numpy().tobytes() for state in generators], np.random.get_state()[2], random.getstate()
+    return (
+        [state.numpy().tobytes() for state in generators],
+        np.random.get_state(legacy=False)["state"]["pos"],
+        random.getstate(),
+    )

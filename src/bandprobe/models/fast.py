@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from bandprobe.core.batching import is_out_of_memory
 from bandprobe.core.randomness import seed_globals
 from bandprobe.models.adapter import Adapter
-from bandprobe.models.kernels import faster_layer
+from bandprobe.models.kernels import faster_convolution
 
 TOLERANCE = 1e-3
 
@@ -51,16 +51,25 @@ def _optimised(original: Adapter, probe: Tensor, channels_last: bool) -> nn.Modu
         model.float()
     pairs, shapes = _trace(original.around(model), probe[:1])
     replacements: dict[nn.Module, nn.Module] = {}
-    for convolution, norm in pairs:
-        assert norm.running_mean is not None and norm.running_var is not None
-        convolution.weight, convolution.bias = nn.utils.fuse_conv_bn_weights(
-            convolution.weight, convolution.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
-        )
-        replacements[norm] = nn.Sequential(*norm.children())  # timm's BatchNormAct2d holds its activation
+    for first, second in pairs:
+        if isinstance(first, nn.Conv2d) and isinstance(second, nn.BatchNorm2d):
+            assert second.running_mean is not None and second.running_var is not None
+            first.weight, first.bias = nn.utils.fuse_conv_bn_weights(
+                first.weight,
+                first.bias,
+                second.running_mean,
+                second.running_var,
+                second.eps,
+                second.weight,
+                second.bias,
+            )
+            replacements[second] = nn.Sequential(*second.children())  # timm's BatchNormAct2d holds its activation
+        elif isinstance(first, nn.ReLU) and isinstance(second, nn.MaxPool2d):
+            # They commute, and the ReLU has less to do after the pooling.
+            replacements.update({first: nn.Identity(), second: nn.Sequential(second, nn.ReLU())})
     if channels_last:
-        for layer, shape in shapes.items():
-            if faster := faster_layer(layer, shape):
-                replacements[layer] = faster
+        convolutions = (layer for layer in shapes if isinstance(layer, nn.Conv2d))
+        replacements.update({layer: faster_convolution(layer, shapes[layer]) for layer in convolutions})
     for parent in list(model.modules()):
         for name, child in list(parent._modules.items()):
             if child in replacements:
@@ -68,30 +77,29 @@ def _optimised(original: Adapter, probe: Tensor, channels_last: bool) -> nn.Modu
     return model
 
 
-def _trace(
-    adapter: Adapter, image: Tensor
-) -> tuple[list[tuple[nn.Conv2d, nn.BatchNorm2d]], dict[nn.Module, torch.Size]]:
-    """Watch one real call, which works where tracing would not.
+def _trace(adapter: Adapter, image: Tensor) -> tuple[list[tuple[nn.Module, nn.Module]], dict[nn.Module, torch.Size]]:
+    """Watch one real call, which works where symbolic tracing would not.
 
-    Returns each convolution whose output goes to a batch norm and nowhere else, and the input shape of each layer.
+    Returns the pairs of layers in which the first feeds the second and nothing else, and each layer's input shape.
     """
     assert isinstance(adapter.model, nn.Module)
     calls: Counter[nn.Module] = Counter()
     shapes: dict[nn.Module, torch.Size] = {}
-    makers: dict[object, nn.Conv2d] = {}
-    pairs = []
+    makers: dict[object, nn.Module] = {}
+    links: list[tuple[object, nn.Module]] = []
 
-    def note(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        if not inputs:
-            return
+    def before(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         calls[layer] += 1
-        shapes[layer] = inputs[0].shape
-        if type(layer) is nn.Conv2d and output.grad_fn is not None:
-            makers[output.grad_fn] = layer
-        elif isinstance(layer, nn.BatchNorm2d) and inputs[0].grad_fn in makers:
-            pairs.append((inputs[0].grad_fn, layer))
+        if inputs:
+            shapes[layer] = inputs[0].shape
+            links.append((inputs[0].grad_fn, layer))
 
-    hooks = [layer.register_forward_hook(note) for layer in adapter.model.modules() if _is_plain(layer)]
+    def after(layer: nn.Module, inputs: object, output: Tensor) -> None:
+        makers[getattr(output, "grad_fn", None)] = layer
+
+    layers = [layer for layer in adapter.model.modules() if _is_plain(layer)]
+    hooks = [layer.register_forward_pre_hook(before) for layer in layers]
+    hooks += [layer.register_forward_hook(after) for layer in layers]
     try:
         with torch.enable_grad():
             users = _users(adapter(image.detach().requires_grad_()))
@@ -100,9 +108,8 @@ def _trace(
     finally:
         for hook in hooks:
             hook.remove()
-    return [
-        (makers[node], norm) for node, norm in pairs if users[node] == calls[norm] == calls[makers[node]] == 1
-    ], shapes
+    pairs = [(makers[node], layer) for node, layer in links if node is not None and node in makers and users[node] == 1]
+    return [(first, second) for first, second in pairs if calls[first] == calls[second] == 1], shapes
 
 
 def _is_plain(layer: nn.Module) -> bool:
@@ -113,7 +120,7 @@ def _is_plain(layer: nn.Module) -> bool:
         type(layer).__name__ == "BatchNormAct2d" and isinstance(layer, nn.BatchNorm2d)
     ):
         return not layer.training and layer.running_mean is not None
-    return type(layer) in (nn.Conv2d, nn.MaxPool2d)
+    return type(layer) in (nn.Conv2d, nn.MaxPool2d, nn.ReLU)
 
 
 def _users(output: Tensor) -> Counter[object]:

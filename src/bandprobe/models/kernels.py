@@ -1,8 +1,119 @@
+"""Faster forms of frozen convolutions. They compute the same function and only the input's gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# Winograd's F(4 x 4, 3 x 3) with the points 0, ±1, ±2 and infinity (Lavin and Gray, 2016).
+_INPUT = [
+    [4, 0, -5, 0, 1, 0], [0, -4, -4, 1, 1, 0], [0, 4, -4, -1, 1, 0],
+    [0, -2, -1, 2, 1, 0], [0, 2, -1, -2, 1, 0], [0, 4, 0, -5, 0, 1],
+]  # fmt: skip
+_FILTER = [
+    [1 / 4, 0, 0], [-1 / 6, -1 / 6, -1 / 6], [-1 / 6, 1 / 6, -1 / 6],
+    [1 / 24, 1 / 12, 1 / 6], [1 / 24, -1 / 12, 1 / 6], [0, 0, 1],
+]  # fmt: skip
+_OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
+# Below these, the transforms and the padding of tiles cost more than Winograd's fewer products save.
+WINOGRAD_CHANNELS, WINOGRAD_SIDE = 128, 7
 
 
-def faster_layer(layer, shape):
-    if isinstance(layer, nn.Conv2d):
-        layer.to(memory_format=torch.channels_last)
-    return None
+def faster_convolution(layer: nn.Conv2d, shape: torch.Size) -> nn.Module:
+    """The layer in the form that is fastest for inputs of this shape."""
+    layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    plain = layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
+    if not (plain and layer.weight.is_cpu and layer.weight.dtype == torch.float32) or isinstance(layer.padding, str):
+        return layer
+    wide = min(layer.in_channels, layer.out_channels) >= WINOGRAD_CHANNELS and min(shape[-2:]) >= WINOGRAD_SIDE
+    if wide and (layer.kernel_size, layer.stride, layer.padding) == ((3, 3), (1, 1), (1, 1)):
+        return Winograd(layer)
+    if layer.in_channels <= 4 and layer.stride[0] == layer.stride[1] > 1:
+        return Stem(layer)
+    return layer
+
+
+class _Linear(torch.autograd.Function):
+    """An affine map given with its transpose. It saves nothing for the backward pass."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, apply: Callable[..., Tensor], transpose: Callable[..., Tensor]) -> Tensor:
+        context.transpose, context.size = transpose, x.shape[-2:]
+        return apply(x).detach()  # not a view in autograd's eyes, so that an in-place ReLU may follow
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return context.transpose(gradient, context.size), None, None
+
+
+class Winograd(nn.Module):
+    """A 3 x 3 convolution as three matrix products, with a quarter of the multiplications."""
+
+    def __init__(self, layer: nn.Conv2d) -> None:
+        super().__init__()
+        self.into, filters, self.out_of = (
+            torch.kron(*[torch.tensor(rows, dtype=torch.float32)] * 2) for rows in (_INPUT, _FILTER, _OUTPUT)
+        )
+        taps = layer.weight.permute(2, 3, 1, 0).reshape(9, -1)
+        self.filters = (filters @ taps).view(36, layer.in_channels, layer.out_channels)
+        self.bias = layer.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _Linear.apply(x, self._apply_filters, self._transposed)
+
+    def _apply_filters(self, x: Tensor) -> Tensor:
+        count, channels, height, width = x.shape
+        down, across = -(-height // 4), -(-width // 4)
+        padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 4 * across + 1 - width, 1, 4 * down + 1 - height))
+        tiles = padded.unfold(1, 6, 4).unfold(2, 6, 4).permute(0, 1, 2, 4, 5, 3).reshape(-1, 36, channels)
+        products = torch.bmm(_each(self.into, tiles).transpose(0, 1), self.filters)
+        if self.bias is not None:
+            products[7] += self.bias  # the output transform passes this one product to every pixel unchanged
+        blocks = _each(self.out_of, products.transpose(0, 1)).view(count, down, across, 4, 4, -1)
+        image = blocks.transpose(2, 3).reshape(count, 4 * down, 4 * across, -1)
+        return image[:, :height, :width].contiguous().permute(0, 3, 1, 2)
+
+    def _transposed(self, gradient: Tensor, size: torch.Size) -> Tensor:
+        """Each step of the forward pass, transposed, which needs no second set of filters."""
+        count, channels, height, width = gradient.shape
+        down, across = -(-height // 4), -(-width // 4)
+        image = gradient.permute(0, 2, 3, 1)
+        if height % 4 or width % 4:
+            image = F.pad(image, (0, 0, 0, -width % 4, 0, -height % 4))
+        blocks = image.reshape(count, down, 4, across, 4, channels).transpose(2, 3).reshape(-1, 16, channels)
+        products = torch.bmm(_each(self.out_of.T, blocks).transpose(0, 1), self.filters.mT)
+        tiles = _each(self.into.T, products.transpose(0, 1)).view(count, down, across, 6, 6, -1).transpose(2, 3)
+        total = gradient.new_zeros(count, down + 1, 4, across + 1, 4, tiles.shape[-1])
+        total[:, :-1, :, :-1] = tiles[:, :, :4, :, :4]
+        total[:, 1:, :2, :-1] += tiles[:, :, 4:, :, :4]
+        total[:, :-1, :, 1:, :2] += tiles[:, :, :4, :, 4:]
+        total[:, 1:, :2, 1:, :2] += tiles[:, :, 4:, :, 4:]
+        return total.view(count, 4 * down + 4, 4 * across + 4, -1)[:, 1 : height + 1, 1 : width + 1].permute(0, 3, 1, 2)
+
+
+def _each(transform: Tensor, tiles: Tensor) -> Tensor:
+    """One small product per tile stays in cache, and is twice as fast as a single long one."""
+    return torch.bmm(transform.expand(len(tiles), -1, -1), tiles)
+
+
+class Stem(nn.Module):
+    """A strided first layer. Its backward pass writes too few channels to vectorise, so we give each phase its own."""
+
+    def __init__(self, layer: nn.Conv2d) -> None:
+        super().__init__()
+        self.layer, self.stride = layer, layer.stride[0]
+        height, width = layer.kernel_size
+        whole_strides = F.pad(layer.weight.contiguous(), (0, -width % self.stride, 0, -height % self.stride))
+        phases = F.pixel_unshuffle(whole_strides, self.stride).transpose(0, 1).flip(2, 3)
+        self.phases = phases.contiguous(memory_format=torch.channels_last)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _Linear.apply(x, self.layer, self._transposed)
+
+    def _transposed(self, gradient: Tensor, size: torch.Size) -> Tensor:
+        reach = [side - 1 for side in self.phases.shape[-2:]]
+        padded = F.pixel_shuffle(F.conv2d(gradient, self.phases, padding=reach).contiguous(), self.stride)
+        top, left = map(int, self.layer.padding)
+        return F.pad(padded, (-left, size[1] + left - padded.shape[3], -top, size[0] + top - padded.shape[2]))

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -56,7 +56,7 @@ class Repaired(nn.Module):
         )
         with ExitStack() as stack:
             if images.requires_grad and (self.repair.bridge or self.repair.bypass or self.repair.wake):
-                stack.enter_context(nn.modules.module.register_module_forward_pre_hook(boundaries.before))
+                stack.enter_context(nn.modules.module.register_module_forward_pre_hook(boundaries.before))  # type: ignore[arg-type]
                 stack.enter_context(nn.modules.module.register_module_forward_hook(boundaries.after))
                 stack.enter_context(torch.enable_grad())
             stack.enter_context(operations)
@@ -207,9 +207,8 @@ def _reaches(value: Tensor, images: Tensor) -> bool:
         node = waiting.pop()
         if node is None or node in seen:
             continue
-        if node is origin or node.metadata.get("reaches") is origin:
-            assert value.grad_fn is not None
-            value.grad_fn.metadata["reaches"] = origin
+        if node is origin or cast(Any, node).metadata.get("reaches") is origin:
+            cast(Any, value.grad_fn).metadata["reaches"] = origin
             return True
         seen.add(node)
         waiting.extend(following for following, _ in node.next_functions)

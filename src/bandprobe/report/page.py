@@ -1,6 +1,5 @@
 """report.html, made from the other files of a run's folder."""
 
-import importlib
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +21,18 @@ def write_report(folder: PathLike) -> Path:
     """Write report.html from a finished run's summary.json and gallery.npz."""
     root = Path(folder).expanduser()
     summary = read_json(root / "summary.json")
-    gallery = read_arrays(root / "gallery.npz") if (root / "gallery.npz").exists() else {"name": []}
+    gallery = read_arrays(root / "gallery.npz") if (root / "gallery.npz").exists() else {}
 
     def chart(name: str, values: Any) -> str:
         # matplotlib takes half a second to import, and many pages have no chart.
-        return str(getattr(importlib.import_module("bandprobe.report.charts"), name)(values))
+        from bandprobe.report import charts
+
+        return charts.chart(name, values)
 
     try:
-        examples = [{key: values[row] for key, values in gallery.items()} for row in range(len(gallery["name"]))]
+        examples = [
+            {key: values[row] for key, values in gallery.items()} for row in range(len(gallery.get("name", ())))
+        ]
         page = _TEMPLATES.get_template(f"{summary['kind']}.html").render(
             run=summary,
             settings=_shown(summary["settings"]),

@@ -84,10 +84,7 @@ class Region:
         return _share(change - self.band.inside(change), change)
 
     def _into_ball_and_box(self, point: Tensor) -> Tensor:
-        if self.linf:
-            point = point.clamp_(-self.eps, self.eps)
-        else:
-            point = point * (self.eps / row_norm(point)).clamp_max(1)
+        point = point.clamp_(-self.eps, self.eps) if self.linf else point * (self.eps / row_norm(point)).clamp_max(1)
         return point.add_(self.clean).clamp_(0, 1).sub_(self.clean)
 
     def _project_strictly(self, point: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ import torch
 
 from bandprobe.core.specs import show_pixels
 from bandprobe.data.sources import IndexedData
-from bandprobe.defenses.catalog import defend, denoiser, pixeldefend
+from bandprobe.defenses.catalog import defend, denoiser
+from bandprobe.defenses.detectors import Likelihood
 from bandprobe.evaluation.evaluate import evaluate
 from bandprobe.threat.threat import Threat
 from bandprobe.training.recipes import Job, Trainee
@@ -34,7 +35,7 @@ def measured(
 ) -> dict[str, float]:
     """Figures on test data for the weights in `folder`."""
     if trainee.architecture["kind"] == "pixelcnn":
-        density = pixeldefend(weights=folder).to(device)
+        density = Likelihood(folder, any_size=False).density.to(device)
         bits = torch.cat([density.bits_per_dim(batch.images.to(device)) for batch in test.batches(64)])
         return {"test_images": len(test), "bits_per_dim": round(float(bits.mean()), 4)}
     model = trainee.classifier or job.model

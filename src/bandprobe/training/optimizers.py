@@ -40,7 +40,8 @@ def _orthogonalised(matrix: Tensor) -> Tensor:
 def from_scratch(network: nn.Module, rate: float) -> list[torch.optim.Optimizer]:
     """Muon for the hidden convolutions, and Adam at a fraction of the rate for all the rest."""
     normalised = any(isinstance(module, nn.BatchNorm2d) for module in network.modules())
-    hidden, rest = [], []
+    hidden: list[Tensor] = []
+    rest: list[Tensor] = []
     for name, weight in network.named_parameters():
         (hidden if weight.ndim > 2 and not name.startswith(("head.", "first.")) else rest).append(weight)
     return [Muon(hidden, rate, normalised), torch.optim.Adam(rest, rate / 6, betas=(0.9, 0.99))]

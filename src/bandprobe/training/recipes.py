@@ -100,7 +100,7 @@ class Classification(Recipe):
         described: dict[str, Any] = {"classes": job.classes, "class_names": job.data.class_names}
         if job.model is None:
             architecture = {"channels": channels, "classes": job.classes, "width": self.width}
-            network = ConvNet(**architecture).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            network = ConvNet(**architecture).to(memory_format=torch.channels_last)
             info = ModelInfo(channels=channels, size=(height, width), outputs="logits", **described)
             return Trainee(network, {"kind": "convnet", **architecture}, Classifier(network, info, [0.5], [0.25]))
         model, info = job.model, job.model.info
@@ -181,7 +181,7 @@ class Denoising(Recipe):
             raise InputError("The denoiser learns from a classifier. Name the one it will protect with --model.")
         job.model.eval().requires_grad_(False)
         architecture = {"channels": job.shape[0], "width": self.width}
-        network = UNet(**architecture).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        network = UNet(**architecture).to(memory_format=torch.channels_last)
         return Trainee(network, {"kind": "denoiser", **architecture})
 
     def loss(self, job: Job, trainee: Trainee, images: Tensor, labels: Tensor, draws: Draws) -> Tensor:

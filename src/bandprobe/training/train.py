@@ -71,7 +71,7 @@ def train(
         if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
             raise InputError(f"{name} is {quoted(value)}. Give a number above 0.")
     place = choose_device(device)
-    sources = [] if source is None else list(source) if isinstance(source, list | tuple) else [source]
+    sources: list[Any] = [] if source is None else list(source) if isinstance(source, list | tuple) else [source]
 
     with borrowed([], place):
         seed_globals(seed % 2**32, [place])

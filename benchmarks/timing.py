@@ -1,0 +1,39 @@
+"""What the benchmarks share: the data folder, a clock, and a line about the hardware."""
+
+import importlib
+import os
+import platform
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+
+def data_folder() -> Path:
+    if "BANDPROBE_TEST_DATA" not in os.environ:
+        sys.exit("Set BANDPROBE_TEST_DATA to the folder of benchmark data; docs/benchmarks.md lists what it holds.")
+    return Path(os.environ["BANDPROBE_TEST_DATA"])
+
+
+def reference_models() -> ModuleType:
+    sys.path.insert(0, str(data_folder()))
+    return importlib.import_module("reference_models")
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def best_seconds(contenders: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+    """Each contender's best time. They take turns, so that a slow spell of the machine hits them all."""
+    rounds = [{name: seconds(work) for name, work in contenders.items()} for _ in range(repeats)]
+    return {name: min(each[name] for each in rounds) for name in contenders}
+
+
+def hardware() -> str:
+    return f"{platform.machine()}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"

@@ -1,0 +1,199 @@
+import io
+import json
+
+import numpy as np
+import pytest
+import torch
+from helpers import Apply, Wrapped, linear_distances, linear_problem, patterns, picture, trained_net
+from PIL import Image
+from torch import nn
+
+import bandprobe as bp
+
+THREAT = bp.Threat(8 / 255)
+
+
+@pytest.fixture(scope="module")
+def plain():
+    result = bp.evaluate(trained_net(), patterns(32), THREAT)
+    assert 0.2 < result.robust_accuracy < 0.8 and not result.warnings
+    return result
+
+
+def through_numpy(x):
+    return torch.from_numpy(x.detach().numpy().copy())
+
+
+class Descending(nn.Module):
+    """A purifier that takes gradient steps of its own, and does not turn autograd on first."""
+
+    def forward(self, x):
+        for _ in range(3):
+            x = x.detach().requires_grad_()
+            x = x - 1e-4 * torch.autograd.grad(x.diff().square().sum(), x)[0]
+        return x
+
+
+class Shattering(nn.Module):
+    """Barely changes the image, but its gradient is noise, like that of a very deep purifier."""
+
+    def forward(self, x):
+        return x + 2e-4 * torch.sin(1e6 * (x + x.roll(1, 3)))
+
+
+HIDDEN = {
+    "softmax": (lambda net: Wrapped(net, after=lambda z: z.softmax(1)), "probabilities"),
+    "saturated softmax": (lambda net: Wrapped(net, after=lambda z: (1000 * z).softmax(1)), "probabilities"),
+    "log-softmax": (lambda net: Wrapped(net, after=lambda z: z.log_softmax(1)), ""),
+    "huge logits": (lambda net: Wrapped(net, after=lambda z: 1000 * z), ""),
+    "bare round": (lambda net: Wrapped(net, lambda x: torch.round(x * 255) / 255), "rounds"),
+    "floor in place": (lambda net: nn.Sequential(Apply(lambda x: (x * 255 + 0.5).floor_() / 255), net), "rounds"),
+    "bytes": (lambda net: Wrapped(net, lambda x: (x * 255 + 0.5).to(torch.uint8).float() / 255), ""),
+    "floor division": (lambda net: Wrapped(net, lambda x: (x + 5e-4) // 1e-3 * 1e-3), "rounds"),
+    "numpy submodule": (lambda net: nn.Sequential(Apply(through_numpy), net), "leaves autograd"),
+    "bare numpy": (lambda net: Wrapped(net, lambda x: torch.tensor(np.asarray(x))), "leaves autograd"),
+    "numpy in a function": (lambda net: lambda x: net(through_numpy(x)), "leaves autograd"),
+    "detached output": (lambda net: Wrapped(net, after=through_numpy), "leaves autograd"),
+    "no_grad submodule": (lambda net: nn.Sequential(Apply(torch.no_grad()(torch.clone)), net), "leaves autograd"),
+    "no_grad around all": (lambda net: Apply(torch.no_grad()(lambda x: net(x))), "turns autograd off"),
+    "nan gradients": (lambda net: Wrapped(net, lambda x: torch.where(x > -1, x, (-1 - x).sqrt())), "NaN"),
+    "autograd inside": (lambda net: nn.Sequential(Descending(), net), "leaves autograd"),
+    "shattered": (lambda net: nn.Sequential(Shattering(), net), "Shattering"),
+}
+
+
+@pytest.mark.parametrize("form", HIDDEN)
+def test_hidden_gradient_masking_changes_nothing(form, plain, net):
+    wrap, finding = HIDDEN[form]
+    model, (x, y) = wrap(net), patterns(32)
+    result = bp.evaluate(model, (x, y), THREAT)
+    assert (result.robust != plain.robust).sum() <= 1 and not result.inconclusive
+    assert finding in " ".join(result.warnings)
+    assert torch.equal(model(result.adversarial).argmax(1) == y, result.robust.bool())
+
+
+def pillow_jpeg(x):
+    def trip(image):
+        picture(image).save(file := io.BytesIO(), "JPEG", quality=75)
+        return torch.from_numpy(np.array(Image.open(file))).permute(2, 0, 1) / 255
+
+    return torch.stack([trip(image) for image in x.detach()])
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        pillow_jpeg,
+        lambda x: 0.5 + 0.1 * (x - 0.5).sign(),
+        lambda x: 0.4 + 0.2 * (x > 0.5).float(),
+        lambda x: x + 0.05 * torch.randn_like(x),
+        lambda x: x + 0.05 * torch.randn_like(x[:1]),
+        lambda x: x + torch.from_numpy(np.random.default_rng().normal(0, 0.02, x.shape)).float(),
+    ],
+)
+@pytest.mark.parametrize("declared", [False, True])
+def test_undeclared_defenses_fall(step, declared, net):
+    model, options = (net, {"defense": step}) if declared else (nn.Sequential(Apply(step), net), {})
+    result = bp.evaluate(model, patterns(8), bp.Threat(0.15), **options)
+    assert result.clean_accuracy > 0.7 and result.robust_accuracy < 0.05 and result.warnings
+
+
+def test_a_model_with_no_gradient_is_attacked_by_scores():
+    linear, x, y = linear_problem(16)
+    weight, distances = linear[1].weight.detach().numpy(), linear_distances(linear, x, y, "linf")
+    eps = float(distances.sort().values[7:9].mean())
+
+    def foreign(images):
+        return images.detach().numpy().reshape(len(images), -1) @ weight.T
+
+    result = bp.evaluate(foreign, (x, y), bp.Threat(eps))
+    assert torch.equal(result.robust.bool(), distances > eps) and "scores alone" in result.warnings[0]
+    with pytest.raises(bp.InputError, match="needs a gradient"):
+        bp.evaluate(foreign, (x, y), bp.Threat(eps), attack="pgd")
+
+
+def test_hard_labels_and_a_spent_budget_are_inconclusive(net):
+    data = patterns(8)
+    one_hot = Wrapped(net, after=lambda z: nn.functional.one_hot(z.argmax(1), 4).float())
+    for result in (bp.evaluate(one_hot, data, THREAT), bp.evaluate(net, data, THREAT, attack="auto(passes=8)")):
+        assert result.inconclusive and result.verdict.startswith("Inconclusive")
+    assert sum(stage["passes"] for stage in result.summary["stages"]) <= 8 * 8
+
+
+def test_a_probe_can_be_overridden(net):
+    model = Wrapped(net, lambda x: (x * 255).round() / 255)
+    assert bp.evaluate(model, patterns(8), bp.Threat(0.2), attack="bim", assume="exact-gradients").robust_accuracy == 1
+    assert bp.evaluate(model, patterns(8), bp.Threat(0.2), attack="bim").robust_accuracy == 0
+
+
+def test_a_named_classifier_gives_three_figures(net, plain):
+    model = Wrapped(net, bp.build("median(3)"))
+    result = bp.evaluate(model, patterns(32), THREAT, classifier="net")
+    baselines = result.summary["baselines"]
+    assert baselines["undefended"]["accuracy"] == plain.robust_accuracy
+    assert result.robust_accuracy <= baselines["oblivious"]["accuracy"]
+    with pytest.raises(bp.InputError, match="Did you mean 'net'"):
+        bp.evaluate(model, patterns(8), THREAT, classifier="nett")
+
+
+def test_with_no_budget_a_random_model_keeps_its_clean_accuracy(net):
+    noisy = Wrapped(net, lambda x: x + torch.from_numpy(np.random.default_rng().normal(0, 0.4, x.shape)).float())
+    result = bp.evaluate(noisy, patterns(100), bp.Threat(0))
+    assert result.clean_accuracy < 0.95 and result.interval[0] < result.clean_accuracy < result.interval[1]
+
+
+def test_a_random_models_figure_is_what_fresh_draws_give(net):
+    guarded, (x, y) = bp.defend(net, "gaussian_noise(0.2, draws=1)"), patterns(64)
+    result = bp.evaluate(guarded, (x, y), THREAT)
+    again = torch.stack([guarded(result.adversarial).argmax(1) == y for _ in range(100)]).float().mean()
+    assert result.robust_accuracy == pytest.approx(again, abs=0.04) and again < result.clean_accuracy - 0.2
+
+
+def test_the_stages_account_for_the_verdict(plain):
+    stages = plain.summary["stages"]
+    assert stages[-1]["accuracy"] == pytest.approx(plain.robust_accuracy)
+    assert sum(stage["broke"] for stage in stages) == 32 * (plain.clean_accuracy - plain.robust_accuracy)
+
+
+@pytest.mark.parametrize("attack", ["auto", "fgsm"])
+def test_a_curve_over_eps_equals_the_closed_form(attack):
+    model, x, y = linear_problem(40)
+    distances, budgets = linear_distances(model, x, y, "linf"), [0.02, 0.005, 0.04, 0.01]
+    result = bp.evaluate(model, (x, y), [bp.Threat(eps) for eps in budgets], attack=attack)
+    assert result.curve == [(eps, pytest.approx((distances > eps).double().mean())) for eps in sorted(budgets)]
+    assert torch.equal(model(result.adversarial).argmax(1) == y, result.robust.bool())
+
+
+def test_targeted_success_is_reaching_the_target():
+    model, x, y = linear_problem(30, 1000, (3, 8, 8))
+    targets = model(x).topk(5).indices[:, 4]
+    result = bp.evaluate(model, (x, y), bp.Threat(0.008), targets=targets)
+    reached = (model(result.adversarial).argmax(1) == targets).double().mean()
+    assert result.success_rate == pytest.approx(reached) and 0 < reached < 1 - result.robust_accuracy
+    assert (
+        result.success_rate >= bp.evaluate(model, (x, y), bp.Threat(0.008), targets=targets, attack="pgd").success_rate
+    )
+
+
+def test_thorough_is_the_default_and_more(net):
+    default, thorough = (bp.evaluate(net, patterns(4), THREAT, attack=each) for each in ("auto", "auto(thorough)"))
+    assert (thorough.robust <= default.robust).all()
+    assert thorough.summary["stages"][: len(default.summary["stages"])] == default.summary["stages"]
+    assert thorough.summary["stages"][-1]["name"] == "Square"
+
+
+@pytest.mark.parametrize("name", ["cifar_resnet2b", "cifar_cnn_a_adv"])
+def test_autoattacks_verdict_on_other_peoples_models(name, reference, real_data):
+    theirs = json.loads((real_data / "autoattack.json").read_text())[name]
+    result = bp.evaluate(reference.load(name), reference.images("cifar10_test", 500), bp.Threat(theirs["eps"]))
+    assert result.robust.sum() <= theirs["robust"][:500].count("1") + 1
+    assert sum(result.summary["passes"].values()) < 500 * 80
+
+
+@pytest.mark.parametrize(
+    ("name", "eps", "floor", "best"),
+    [("cifar_cnn_a_adv", 2 / 255, 0.485, 0.5), ("cifar_cnn_a_mix4", 2 / 255, 0.565, 0.575)],
+)
+def test_never_below_the_proven_floor(name, eps, floor, best, reference):
+    result = bp.evaluate(reference.load(name), reference.images("cifar_verified200"), bp.Threat(eps))
+    assert floor <= result.robust_accuracy <= best + 0.0051
