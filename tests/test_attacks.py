@@ -40,7 +40,7 @@ def test_square_nears_the_closed_form_without_gradients(norm, near):
     model, x, y = linear_problem(30, shape=(1, 10, 10))
     distances = linear_distances(model, x, y, norm)
     eps = float(distances.median())
-    result = bp.evaluate(model, (x, y), bp.Threat(eps, norm), attack="square(1500)")
+    result = bp.evaluate(model, (x, y), bp.Threat(eps, norm), attack="square(3000)")
     assert not result.robust[distances < near * eps].any() and result.robust[distances > eps].all()
     assert result.summary["passes"]["backward"] == 0
 

@@ -145,7 +145,7 @@ def test_with_no_budget_a_random_model_keeps_its_clean_accuracy(net):
 def test_a_random_models_figure_is_what_fresh_draws_give(net):
     guarded, (x, y) = bp.defend(net, "gaussian_noise(0.2, draws=1)"), patterns(64)
     result = bp.evaluate(guarded, (x, y), THREAT)
-    again = torch.stack([guarded(result.adversarial).argmax(1) == y for _ in range(100)]).float().mean()
+    again = torch.stack([guarded(result.adversarial).argmax(1) == y for _ in range(100)]).float().mean().item()
     assert result.robust_accuracy == pytest.approx(again, abs=0.04) and again < result.clean_accuracy - 0.2
 
 

@@ -82,7 +82,7 @@ def test_combined_is_attacked_on_both_branches(net, data):
     result = bp.evaluate(
         net, data, bp.Threat(0.03), defense=mixup_inference("combined", patterns(20, 3)), attack="pgd(3)"
     )
-    assert [stage["name"][-13:] for stage in result.summary["stages"][-2:]] == ["the PL branch", "the OL branch"]
+    assert [stage["name"][-9:] for stage in result.summary["stages"][2:4]] == ["PL branch", "OL branch"]
 
 
 def test_a_pool_needs_every_class_and_may_be_a_folder(net, data, folder):

@@ -75,7 +75,7 @@ def test_every_defense_is_attacked_within_the_budget_at_any_batch_size(name):
 @pytest.mark.parametrize("name", components("defense"))
 @pytest.mark.filterwarnings("ignore:The model is far from linear")
 def test_every_defense_deploys_and_is_as_random_as_it_says(name, net, data):
-    defense, x = defense_named(name), data[0][:4]
+    defense, x = defense_named(name), data[0]
     fresh, seeded = bp.defend(net, defense), bp.defend(net, defense, seed=1)
     with torch.inference_mode():
         assert torch.equal(fresh(x), fresh(x)) != defense.random

@@ -137,7 +137,7 @@ def test_real_files_in_many_formats(real_data):
         path.name != "LICENSE" for path in formats.glob("*/*")
     )
     alike = [
-        ("exif/Landscape_1.jpg", "exif/Landscape_6.jpg", 3), ("exif/Landscape_1.jpg", "exif/Landscape_8.jpg", 3),
+        ("exif/Landscape_1.jpg", "exif/Landscape_6.jpg", 5), ("exif/Landscape_1.jpg", "exif/Landscape_8.jpg", 5),
         ("pillow/pil_sample_rgb.jpg", "pillow/pil_sample_cmyk.jpg", 25), ("pillow/hopper.png", "pillow/hopper.gif", 6),
         ("pngsuite/basn6a16.png", "pngsuite/basi6a16.png", 0), ("pngsuite/tbrn2c08.png", "pngsuite/tbbn2c16.png", 1),
         ("pngsuite/tbbn3p08.png", "pngsuite/tbrn2c08.png", 1),

@@ -138,7 +138,7 @@ def test_changed_weights_code_or_images_are_never_resumed(net, data, tmp_path):
             evaluate(model, pairs)
 
 
-@pytest.mark.parametrize("threat", [bp.Threat(7.6 / 255), bp.Threat(0.4, "l2")])
+@pytest.mark.parametrize("threat", [bp.Threat(7.6 / 255), bp.Threat(0.7, "l2")])
 @pytest.mark.parametrize("shape", [(3, 12, 12), (1, 12, 12), (4, 12, 12)])
 def test_saved_images_stay_in_the_budget_and_reproduce_their_figure(threat, shape, tmp_path):
     net, (x, y) = trained_net(shape=shape), patterns(24, shape=shape)

@@ -19,7 +19,7 @@ def weights(folder):
 @pytest.mark.parametrize("recipe", ["standard", "mixup", "adversarial", "interpolated"])
 def test_classifiers_learn_and_load_from_their_folder(recipe, tmp_path, data):
     bp.train(f"{recipe}(width=8)", DATA, tmp_path, test=data, **QUICK)
-    accuracy = (bp.load_model(tmp_path)(data[0]).argmax(1) == data[1]).float().mean()
+    accuracy = (bp.load_model(tmp_path)(data[0]).argmax(1) == data[1]).float().mean().item()
     assert accuracy > 0.85
     assert json.loads((tmp_path / "card.json").read_text())["measured"]["clean_accuracy"] == pytest.approx(
         accuracy, abs=1e-4
@@ -78,8 +78,8 @@ def test_class_folders_give_the_model_their_names(folder, tmp_path, cli):
 
 @pytest.mark.parametrize("guidance", ["pixel", "feature", "logit"])
 def test_the_denoiser_learns_under_each_guidance(guidance, net, tmp_path):
-    threat, (x, y) = bp.Threat(0.05), patterns(48)
-    bp.train(f"denoiser({guidance}, width=4)", DATA, tmp_path, model=net, threat=threat, epochs=10, batch_size=16)
+    threat, (x, y) = bp.Threat(0.1), patterns(48)
+    bp.train(f"denoiser({guidance}, width=4)", DATA, tmp_path, model=net, threat=threat, epochs=10, batch_size=16, rate=0.2)
     attacked = bp.craft(net, (x, y), threat, attack="pgd(3)")
     before, after = (
         (net(each) - net(x)).abs().mean() for each in (attacked, bp.build(f"denoiser('{tmp_path}')")(attacked))

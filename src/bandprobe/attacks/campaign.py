@@ -65,8 +65,8 @@ class Campaign:
         """Run a search on rows, which may repeat, and keep each image's best point. `draws` is for random models."""
         self.tries[stage] += 1
         part = self.problem[rows].fork(stage, self.tries[stage])
-        if aims is not None:
-            part = replace(part.aimed(aims), draws=part.draws.split(aims))
+        part = replace(part, draws=part.draws.split(torch.arange(len(rows), device=rows.device)))
+        part = part if aims is None else part.aimed(aims)
         oracle = view or part.oracle
         if self.random:
             oracle = replace(oracle, classify=oracle.sketch or oracle.classify, draws=draws)
@@ -93,16 +93,16 @@ class Campaign:
         if stage not in self.stages:
             self.stages.append(stage)
         # The best attempt per image: sort by margin, and take each image's first.
-        order = result.margin.nan_to_num(-torch.inf).argsort(stable=True)
+        order = result.margin.argsort(stable=True)
         order = order[rows[order].argsort(stable=True)]
         best = order[torch.cat([rows.new_ones(1, dtype=torch.bool), rows[order].diff() != 0])]
-        best = best[~(result.margin[best] >= self.found.margin[rows[best]])]
+        best = best[result.margin[best] < self.found.margin[rows[best]]]
         images = rows[best]
         # A random model's image keeps the name of the stage that first tipped it, not of one that polished it.
         self.found_by[images[self.found.margin[images] >= 0]] = self.stages.index(stage)
         self.found.point[images], self.found.margin[images] = result.point[best], result.margin[best]
         self.spread[images] = spread[best]
-        self.done = self.problem.fooled(self.found.margin + 3 * self.spread) | self.found.margin.isnan()
+        self.done = self.problem.fooled(self.found.margin + 3 * self.spread)
         return result
 
     @contextmanager

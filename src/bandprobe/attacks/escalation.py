@@ -1,7 +1,7 @@
 """Spending more where the evidence says that halving was not enough.
 
 Every challenger is first tried on a small sample of survivors. How far it lowers their margins says how far it can
-reach, and it is then run on just the images within that reach, with more effort for as long as it breaks any.
+reach, and it is then run on just the images within that reach, with rising effort until it stops breaking any.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from bandprobe.attacks.steppers import Adaptive, Cosine
 NEAREST, OTHERS = 12, 6  # the sample: the survivors nearest to the boundary, and some from all over
 # Restarts that end this share of the clean margin apart mean that the gradient leads to poor local optima.
 ROUGH = 0.025
-MAX_SWEEPS = 8
+MAX_SWEEPS, MAX_EFFORT = 10, 16
 # A last sweep that still broke this share of the images leaves the verdict inconclusive.
 STILL_FALLING = 0.005
 
@@ -42,29 +42,39 @@ class Challenger:
 
 
 def _restarts(campaign: Campaign, stage: str, rows: Tensor, effort: int) -> Found:
+    """Several random starts per image, most of them aimed at the class that has come nearest."""
     part = campaign.problem[rows]
     with campaign.charging(stage):
-        logits = part.oracle.logits(part.region.render(campaign.found.point[rows]), part.draws)
-    aims = part.goal.rivals(logits, max(1, effort // 2))
-    attack = GradientAttack(min(20 * effort, 100), Cosine(1.5), loss=losses.margin, random_start=True)
-    return campaign.attempt(stage, attack, rows.repeat(aims.shape[1]), aims.T.flatten())
+        rivals = part.goal.rivals(part.oracle.logits(part.region.render(campaign.found.point[rows]), part.draws), 4)
+    ranks = [rank % rivals.shape[1] for rank in (0, 1, 0, 2, 0, 1, 0, 3)[: max(1, effort // 2)]]
+    attack = GradientAttack(min(20 * effort, 50), Cosine(1.5), loss=losses.margin, random_start=True)
+    return campaign.attempt(stage, attack, rows.repeat(len(ranks)), rivals[:, ranks].T.flatten())
 
 
 def _small_steps(campaign: Campaign, stage: str, rows: Tensor, effort: int) -> Found:
-    attack = GradientAttack(10 * effort * min(effort, 4), Cosine(0.3), (Momentum(0.8),))
+    attack = GradientAttack(10 * effort, Cosine(0.3), (Momentum(0.8),))
     return campaign.attempt(stage, attack, rows, start=campaign.found.point[rows])
 
 
 def _scores(campaign: Campaign, stage: str, rows: Tensor, effort: int) -> Found:
-    queries = 40 if effort == 1 else 250 * effort
-    return campaign.attempt(stage, Square(queries, 0.1), rows, start=campaign.found.point[rows])
+    """Square from the best point, and with more effort also from other local optima."""
+    tried, start = rows, campaign.found.point[rows]
+    if effort > 2 and campaign.problem.oracle.differentiable:
+        others = _restarts(campaign, "restarts", rows, effort // 2).point
+        tried, start = rows.repeat(1 + len(others) // len(rows)), torch.cat([start, others])
+    standing = ~campaign.done[tried]
+    result = Found(start, campaign.found.margin[tried])
+    queries = 40 if effort == 1 else min(150 * effort, 900)
+    found = campaign.attempt(stage, Square(queries, 0.2), tried[standing], start=start[standing])
+    result.margin[standing] = found.margin
+    return result
 
 
 def escalate(campaign: Campaign) -> None:
     scores = Challenger("search by scores", _scores)
     if campaign.problem.oracle.differentiable:
         challengers = [Challenger("restarts", _restarts), Challenger("smaller steps", _small_steps), scores]
-        patience = 2 if _gradients_mislead(campaign, challengers) else 1
+        patience = 3 if _gradients_mislead(campaign, challengers) else 1
     else:
         challengers, patience, scores.reach, scores.effort = [scores], 2, torch.inf, 4
         _search_blindly(campaign)
@@ -80,13 +90,16 @@ def escalate(campaign: Campaign) -> None:
 
 
 def _sweep(campaign: Campaign, challenger: Challenger) -> int:
+    """Twice the effort as last time on half the reach, unless images fell from further out."""
     rows = campaign.survivors()
     rows = rows[campaign.distance(rows) < challenger.reach]
     if not len(rows):
         return 0
-    gain, broken = challenger.challenge(campaign, rows, challenger.effort)
-    challenger.reach = max(min(challenger.reach, 1.0) / 2, 2 * float(gain.max()))
-    challenger.effort = min(challenger.effort * 2, 8) if broken else challenger.effort
+    distance = campaign.distance(rows)
+    _, broken = challenger.challenge(campaign, rows, challenger.effort)
+    furthest = float(distance[campaign.found.margin[rows] < 0].max()) if broken else 0.0
+    challenger.reach = max(min(challenger.reach, 1.0) / 2, 1.25 * furthest)
+    challenger.effort = min(challenger.effort * 2, MAX_EFFORT)
     return broken
 
 
@@ -114,7 +127,7 @@ def _gradients_mislead(campaign: Campaign, challengers: list[Challenger]) -> boo
             signs.append(_SIGNS[challenger.stage])
     if signs:
         campaign.findings.append(f"Gradients mislead on this model: {', and '.join(signs)}. So the search went on.")
-        reach = max(0.3, *(2 * challenger.reach for challenger in challengers))
+        reach = max(0.3, *(challenger.reach for challenger in challengers))
         for challenger in challengers:
             challenger.reach = reach
         if float(campaign.distance(ranked).median()) > 0.9:

@@ -173,15 +173,21 @@ def _attackers(
         white_box_attacker(bench.target, attack, sample, bench.assumed_gradients) if setting == "white-box" else None
     )
     bare = bench.target.bare()
-    if attacker and (bare is None or not isinstance(attack, Auto) or goals.kind):
+    if attacker and bare is None:
         return attacker, None
     assert bare is not None
     bare.find_randomness(None)
     if attacker is None:
         return blind_attacker([bare], attack, sample, bench.classes), None
     undefended = white_box_attacker(bare, Auto(), sample)
-    oblivious = blind_attacker([bare], attack, sample, bench.classes) if undefended.oracle.differentiable else None
-    return attacker, Baselines(bare, undefended, oblivious)
+    has_gradient = undefended.oracle.differentiable
+    if isinstance(attack, Auto) and not goals.kind:
+        oblivious = blind_attacker([bare], attack, sample, bench.classes) if has_gradient else None
+        return attacker, Baselines(bare, undefended, oblivious)
+    # An attacker who knows the defence is free to ignore it, and so can never do worse than one who does not know.
+    if has_gradient and (attack.needs_gradients or isinstance(attack, Auto)):
+        attacker.others["on the bare model"] = undefended.oracle
+    return attacker, None
 
 
 def _run(runner: ShardRunner, folder: Path | None, save_images: bool, kept: KeptImages) -> list[Shard]:

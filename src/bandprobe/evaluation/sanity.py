@@ -59,9 +59,10 @@ def check_clean_accuracy(bench: Bench) -> Checked:
         and accuracy <= chance + 0.1
         and wilson_interval(accuracy, len(sample))[1] < chance + (1 - chance) / 4
     )
-    cause = _shifted(predicted, sample.labels)
+    explanations = [_shifted(predicted, sample.labels)]
     if near_chance or data.folder_classes:
-        cause = cause or _reordered(bench, predicted, sample.labels)
+        explanations.append(_reordered(bench, predicted, sample.labels))
+    cause = max(filter(None, explanations), key=lambda each: each[0], default=(0, None))[1]
     if accuracy < 0.5 or _is_raw_zoo_network(bench):
         cause = cause or _renormalised(bench, sample, right)
     if cause or near_chance:
@@ -87,17 +88,17 @@ def _far_better(other: Tensor, right: Tensor, least_gain: float = 0.2) -> bool:
     return won - lost >= max(least_gain * len(right), 3 * math.sqrt(won + lost), 1)
 
 
-def _shifted(predicted: Tensor, labels: Tensor) -> str | None:
+def _shifted(predicted: Tensor, labels: Tensor) -> tuple[int, str] | None:
     for shift in (-1, 1):
         if _far_better(right := predicted == labels + shift, predicted == labels, 0.4) and len(labels.unique()) > 2:
-            return (
+            return int(right.sum()), (
                 f"The labels look off by one: {'adding' if shift > 0 else 'subtracting'} 1 gives "
                 f"{right.float().mean():.0%}. Fix them, or pass --first-label {-shift}."
             )
     return None
 
 
-def _reordered(bench: Bench, predicted: Tensor, labels: Tensor) -> str | None:
+def _reordered(bench: Bench, predicted: Tensor, labels: Tensor) -> tuple[int, str] | None:
     """Whether another one-to-one assignment of the labels to classes scores far better."""
     used = labels.unique()
     columns = torch.cat([used, predicted[predicted >= 0]]).unique()
@@ -123,7 +124,7 @@ def _reordered(bench: Bench, predicted: Tensor, labels: Tensor) -> str | None:
         return None
     names = {index: f"folder {name!r}" for name, index in (bench.data.folder_classes or {}).items()}
     examples = ", ".join(f"{names.get(old, f'label {old}')} as class {new}" for old, new in list(moves.items())[:4])
-    return (
+    return int(right.sum()), (
         f"The class order looks wrong: reading {examples}{', and so on' if len(moves) > 4 else ''} gives "
         f"{right.float().mean():.0%}. Fix the labels, or give the names in the model's order with --classes."
     )

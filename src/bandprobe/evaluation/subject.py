@@ -62,7 +62,7 @@ class Subject:
             return
         cost = int(np.prod([defense.passes for defense in self.pipeline.defenses]))
         self.judge_draws = max(2, min(16, 64 // cost))
-        if hidden:
+        if hidden and not any(isinstance(each, OwnPreprocessor) and each.random for each in self.pipeline.defenses):
             twins = self.scores(self.probe[:1].repeat(2, 1, 1, 1), 0)
             shared = self.limit.size > 1 and not declared and torch.allclose(twins[0], twins[1], atol=1e-5)
             # One draw for a whole batch makes the images' errors move together, and only more draws average that out.

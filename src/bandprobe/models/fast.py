@@ -22,7 +22,7 @@ def fast_copy(original: Adapter, probe: Tensor) -> tuple[Adapter, float]:
 
     def scores(adapter: Adapter) -> Tensor:
         seed_globals(0, [probe.device])
-        return adapter(probe).nan_to_num(0.0, 0.0, 0.0)
+        return adapter(probe).detach().nan_to_num(0.0, 0.0, 0.0)
 
     wanted = scores(original)
     spread = float((wanted.amax(1) - wanted.amin(1)).mean())

@@ -169,8 +169,8 @@ class _Boundaries:
         source = self.entered.pop()
         if not isinstance(output, Tensor):
             return output
-        bypass = self.repair.bypass and source is not None and self._is_image(output) and _live(output)
-        if bypass and source is not None and not _is_affine(source, output):
+        bypass = self.repair.bypass and source is not None and self._is_image(output)
+        if bypass and source is not None and _reaches(output, self.images) and not _is_affine(source, output):
             self.evidence.bypass.add(_name(module))
             output = _joined(output, source)
         return self._rejoined(output, _name(module))

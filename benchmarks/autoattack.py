@@ -1,0 +1,83 @@
+"""`auto` beside AutoAttack (pyautoattack, standard), on the same images in one run, on the CPU.
+
+Passes and time include all of bandprobe's set-up, probes and judging. AutoAttack runs once, and `auto` with three seeds.
+"""
+
+import argparse
+import functools
+import statistics
+import time
+from collections import Counter
+
+import torch
+from pyautoattack import AutoAttack
+from timing import hardware, reference_models
+
+import bandprobe as bp
+
+# Each case: model, data, images, norm, eps.
+CASES = {
+    "resnet2b": ("cifar_resnet2b", "cifar10_test", 1000, "linf", 2 / 255),
+    "cnn_a": ("cifar_cnn_a_adv", "cifar10_test", 1000, "linf", 2 / 255),
+    "pgd": ("builtin:cifar10-pgd", "cifar10_test", 1000, "linf", 8 / 255),
+    "undefended": ("cifar_resnet20", "cifar10_test", 250, "linf", 8 / 255),
+    "mnist": ("mnist_cnn_a_adv", "mnist_test", 1000, "linf", 0.3),
+    "resnet2b-l2": ("cifar_resnet2b", "cifar10_test", 500, "l2", 0.5),
+    "cnn_a-l2": ("cifar_cnn_a_adv", "cifar10_test", 500, "l2", 0.5),
+    "pgd-l2": ("builtin:cifar10-pgd", "cifar10_test", 500, "l2", 0.5),
+    "cnn_a-verified": ("cifar_cnn_a_adv", "cifar_verified200", 200, "linf", 2 / 255),
+    "mix4-verified": ("cifar_cnn_a_mix4", "cifar_verified200", 200, "linf", 2 / 255),
+    "mnist-verified": ("mnist_cnn_a_adv", "mnist_verified200", 200, "linf", 0.3),
+}
+
+
+def with_autoattack(model, x, y, norm, eps):
+    passes = Counter()
+
+    def counted(images):
+        logits = model(images)
+        passes["forward"] += len(images)
+        if logits.requires_grad:
+            logits.register_hook(lambda gradient: passes.update(backward=len(gradient)))
+        return logits
+
+    attack = AutoAttack(counted, norm=norm.capitalize(), eps=eps, version="standard", device="cpu", seed=0)
+    adversarial = attack.run_standard_evaluation(x, y, batch_size=250)[0]
+    with torch.no_grad():
+        return (model(adversarial).argmax(1) == y).float().mean().item(), passes.total()
+
+
+def with_auto(model, x, y, norm, eps, attack, seed):
+    result = bp.evaluate(model, (x, y), bp.Threat(eps, norm), attack=attack, seed=seed, device="cpu")
+    return result.robust_accuracy, sum(result.summary["passes"].values())
+
+
+def timed(name, work, images):
+    started = time.perf_counter()
+    accuracy, passes = work()
+    taken = time.perf_counter() - started
+    print(f"  {name:<14} {accuracy:6.1%}  {passes / images:7.1f} passes per image  {taken:7.1f} s", flush=True)
+    return accuracy, taken
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(CASES), default=list(CASES))
+    parser.add_argument("--attack", default="auto")
+    parser.add_argument("--seeds", type=int, default=3)
+    options, reference = parser.parse_args(), reference_models()
+    print(hardware())
+    for case in options.only:
+        name, data, count, norm, eps = CASES[case]
+        model = (bp.load_model(name) if ":" in name else reference.load(name)).requires_grad_(False)
+        problem = (model, *reference.images(data, count), norm, eps)
+        print(f"\n{name}, {count} images of {data}, {bp.Threat(eps, norm)}", flush=True)
+        theirs, their_time = timed("AutoAttack", functools.partial(with_autoattack, *problem), count)
+        runs = [functools.partial(with_auto, *problem, options.attack, seed) for seed in range(options.seeds)]
+        ours, times = zip(*(timed(f"auto, seed {seed}", run, count) for seed, run in enumerate(runs)), strict=True)
+        gap, ratio = 100 * (statistics.mean(ours) - theirs), their_time / statistics.mean(times)
+        print(f"  auto is {gap:+.2f} points from AutoAttack, in 1/{ratio:.0f} of its time", flush=True)
+
+
+if __name__ == "__main__":
+    main()
