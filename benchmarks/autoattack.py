@@ -1,6 +1,6 @@
 """`auto` beside AutoAttack (pyautoattack, standard), on the same images in one run, on the CPU.
 
-Passes and time include all of bandprobe's set-up, probes and judging. AutoAttack runs once, and `auto` with three seeds.
+Passes and time include bandprobe's set-up, probes and judging. AutoAttack runs once, and `auto` with three seeds.
 """
 
 import argparse

@@ -36,4 +36,5 @@ def best_seconds(contenders: dict[str, Callable[[], object]], repeats: int) -> d
 
 
 def hardware() -> str:
-    return f"{platform.machine()}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"
+    processor = f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}"
+    return f"{processor}, {torch.get_num_threads()} threads, torch {torch.__version__}"

@@ -54,7 +54,7 @@ def test_a_few_of_imagenets_classes_map_to_the_models_indices(names, net, data, 
 def test_folders_follow_the_models_names(net, data, tmp_path):
     save_folder(tmp_path, *data, ["zebra", "Ant", "sea_lion", "bee"])
     assert quick(bp.load_model(net, classes="zebra,ant,sea lion,bee"), tmp_path).clean_accuracy == 1
-    with pytest.raises(bp.InputError, match="no class 'bee'. Did you mean 'beet'"):
+    with pytest.raises(bp.InputError, match=r"no class 'bee'\. Did you mean 'beet'"):
         quick(bp.load_model(net, classes="zebra,ant,sea lion,beet"), tmp_path)
 
 

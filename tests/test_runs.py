@@ -86,7 +86,7 @@ def test_an_earlier_run_is_never_silently_replaced(run, tmp_path):
     before = (tmp_path / "out/summary.json").read_text()
     status, _, errors = run("--save-images", "--seed", "1")
     assert status == 2 and "differs in: seed" in errors
-    assert run("--overwrite", "--data", "absent")[0] == run("--overwrite", "--first-label", "0", "--std", "1e9")[0] == 2
+    assert run("--overwrite", "--data", "absent")[0] == run("--overwrite", "--classes", "b,a,c,d")[0] == 2
     assert (tmp_path / "out/summary.json").read_text() == before
     assert run("--seed", "1", "--overwrite")[0] == 0
     assert (tmp_path / "out/notes.txt").exists() and not (tmp_path / "out/adversarial").exists()

@@ -99,7 +99,9 @@ def test_strict_attacks_come_near_the_linear_programs_optimum(band, attack, shar
     for image, adversarial, label in zip(x.flatten(1), crafted.flatten(1), y, strict=True):
         slope = (model[1].weight[1 - label] - model[1].weight[label]).detach()
         bounds = torch.stack([(-image).clamp_min(-eps), (1 - image).clamp_max(eps)], 1)
-        best = -scipy.optimize.linprog(-slope.numpy(), A_eq=outside, b_eq=np.zeros(len(outside)), bounds=bounds.numpy()).fun
+        best = -scipy.optimize.linprog(
+            -slope.numpy(), A_eq=outside, b_eq=np.zeros(len(outside)), bounds=bounds.numpy()
+        ).fun
         assert share * best <= slope @ (adversarial - image) <= 1.08 * best
 
 

@@ -31,7 +31,7 @@ def test_adversarial_training_takes_a_band_and_sources(tmp_path):
     alone = weights(bp.train("adversarial(width=4)", DATA, tmp_path / "a", **options))
     joined = weights(bp.train("adversarial(width=4)", DATA, tmp_path / "b", source=[trained_net()], **options))
     assert not torch.equal(alone["head.weight"], joined["head.weight"])
-    assert "--band 'low(n=4)'" in json.loads((tmp_path / "b/card.json").read_text())["command"]
+    assert "--band 'low(4)'" in json.loads((tmp_path / "b/card.json").read_text())["command"]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,9 @@ def test_class_folders_give_the_model_their_names(folder, tmp_path, cli):
 @pytest.mark.parametrize("guidance", ["pixel", "feature", "logit"])
 def test_the_denoiser_learns_under_each_guidance(guidance, net, tmp_path):
     threat, (x, y) = bp.Threat(0.1), patterns(48)
-    bp.train(f"denoiser({guidance}, width=4)", DATA, tmp_path, model=net, threat=threat, epochs=10, batch_size=16, rate=0.2)
+    bp.train(
+        f"denoiser({guidance}, width=4)", DATA, tmp_path, model=net, threat=threat, epochs=10, batch_size=16, rate=0.2
+    )
     attacked = bp.craft(net, (x, y), threat, attack="pgd(3)")
     before, after = (
         (net(each) - net(x)).abs().mean() for each in (attacked, bp.build(f"denoiser('{tmp_path}')")(attacked))

@@ -89,7 +89,10 @@ class Campaign:
             draws = (CHECK_DRAWS_OF_AVERAGE if oracle.sketch else CHECK_DRAWS) if self.random else 1
             margins = replace(part, oracle=replace(oracle, draws=draws)).margins(result.point, "check")
             result = Found(result.point, margins.mean(0).to(result.margin))
-            spread = margins.std(0).to(spread) if self.random else spread
+            if self.random:
+                # A few draws may agree by luck, so no row counts as steadier than the typical one.
+                spread = margins.std(0).to(spread)
+                spread = spread.clamp_min(spread.median())
         if stage not in self.stages:
             self.stages.append(stage)
         # The best attempt per image: sort by margin, and take each image's first.

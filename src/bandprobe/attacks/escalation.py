@@ -145,11 +145,14 @@ _SIGNS = {
 def _slope_is_true(campaign: Campaign, rows: Tensor) -> bool:
     part = campaign.problem[rows]
     with campaign.charging("probes"):
-        origin = torch.zeros_like(part.region.clean)
-        probe = part.probe(origin, losses.margin)
-        step = part.region.project(part.region.steepest(probe.gradient) * part.region.eps / 16)
-        actual, predicted = probe.margin - part.margin(step), (probe.gradient * step).flatten(1).sum(1)
-    return bool(1 / 3 < (actual / predicted).nan_to_num(0.0).median() < 3)
+        probe = part.probe(torch.zeros_like(part.region.clean), losses.margin)
+        # A short step is swallowed by rounding and a long one bent by curvature, so either may vouch.
+        for share in (1 / 16, 1):
+            step = part.region.project(part.region.steepest(probe.gradient) * part.region.eps * share)
+            actual, predicted = probe.margin - part.margin(step), (probe.gradient * step).flatten(1).sum(1)
+            if 1 / 3 < (actual / predicted).nan_to_num(0.0).median() < 3:
+                return True
+    return False
 
 
 def _search_blindly(campaign: Campaign) -> None:

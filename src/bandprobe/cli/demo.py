@@ -1,7 +1,6 @@
 """`bandprobe demo`: the central experiment of Sharma et al., on photographs that come with scikit-image."""
 
 from pathlib import Path
-
 from typing import Any
 
 import torch

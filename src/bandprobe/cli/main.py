@@ -1,6 +1,5 @@
 """The `bandprobe` command."""
 
-import logging
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -223,15 +222,7 @@ def _finish(result: object, out: Path) -> None:
     print(f"{result}\n\nReport: {printable(str(out.expanduser().resolve() / 'report.html'))}")
 
 
-class _Notes(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        print(printable(record.getMessage()), file=sys.stderr)
-
-
 def main() -> None:
-    log = logging.getLogger("bandprobe")
-    log.handlers, log.propagate = [_Notes()], False
-    log.setLevel(logging.INFO)
     try:
         app()
     except InputError as error:

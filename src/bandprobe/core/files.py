@@ -7,14 +7,14 @@ import os
 import shutil
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
 
-from bandprobe.core.errors import InputError, brief
+from bandprobe.core.errors import InputError, brief, quoted
 
 PathLike = str | os.PathLike[str]
 FORMAT = 1
@@ -26,17 +26,29 @@ OUTPUTS = (
 )  # fmt: skip
 
 
+def user_path(name: PathLike) -> Path:
+    """A path that a user typed, with `~` expanded, which the system is willing to look up."""
+    try:
+        path = Path(name).expanduser()
+        path.exists()
+    except (OSError, RuntimeError, TypeError) as error:
+        raise InputError(f"Cannot use the path {quoted(name)} ({brief(error)[:80]}). Check it.") from None
+    return path
+
+
 def write_atomically(path: Path, content: bytes | str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    except OSError as error:
+        with suppress(OSError):
+            partial.unlink()
+        raise InputError(f"Cannot write {path} ({error.strerror}). Fix that, and run the same command again.") from None
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
@@ -82,7 +94,7 @@ def read_json(path: Path) -> dict[str, Any]:
 @contextmanager
 def claimed_folder(folder: PathLike, identity: dict[str, Any], overwrite: bool) -> Iterator[Path]:
     """Hold `folder` for the run that `identity` describes: the same run resumes, another needs `overwrite`."""
-    path = Path(folder).expanduser()
+    path = user_path(folder)
     identity = json.loads(json.dumps({"format": FORMAT, **identity}))
     lock = FileLock(path / ".lock", timeout=0)
     try:

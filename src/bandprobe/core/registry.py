@@ -48,7 +48,8 @@ def register(kind: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
             except ValidationError as error:
                 raise InputError(_explain(name, error)) from None
             shown = {key: _plain(value) for key, value in given.items()}
-            object.__setattr__(component, "spec", str(Spec(name, (), shown)))
+            required = [key for key, each in signature.parameters.items() if each.default is each.empty]
+            object.__setattr__(component, "spec", str(Spec(name, tuple(map(shown.pop, required)), shown)))
             return component
 
         _factories[kind][name] = create

@@ -20,7 +20,9 @@ class Spec:
     options: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        parts = [_literal(value) for value in self.args] + [f"{key}={_literal(value)}" for key, value in self.options.items()]
+        parts = [_literal(value) for value in self.args] + [
+            f"{key}={_literal(value)}" for key, value in self.options.items()
+        ]
         return f"{self.name}({', '.join(parts)})" if parts else self.name
 
     __repr__ = __str__

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bandprobe.core.errors import InputError, brief, quoted, suggest
+from bandprobe.core.files import user_path
 from bandprobe.core.fingerprints import fingerprint
 
 _REFERENCE = re.compile(r"(?P<module>.+\.py|[A-Za-z_][\w.]*):(?P<name>[A-Za-z_][\w.]*)")
@@ -23,7 +24,7 @@ def import_reference(text: str) -> Any:
     """The object that `text` names. A class or function that needs no arguments is called to make it."""
     location, _, name = text.rpartition(":")
     try:
-        module = _import_file(Path(location).expanduser()) if location.endswith(".py") else _import_module(location)
+        module = _import_file(user_path(location)) if location.endswith(".py") else _import_module(location)
         try:
             found = operator.attrgetter(name)(module)
         except AttributeError:

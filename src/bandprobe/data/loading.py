@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from bandprobe.core.errors import InputError, brief, quoted, suggest
+from bandprobe.core.files import user_path
 from bandprobe.data.arrays import as_floats, read_npz
 from bandprobe.data.listing import Listing, label_table_in, list_folder
 from bandprobe.data.pictures import EXTENSIONS, Framing, check_headers
@@ -90,7 +91,7 @@ def _open(data: Any, framing: Framing, first_label: int | None, split: str) -> D
 
 
 def _named(name: str, framing: Framing, first_label: int | None, split: str) -> Data:
-    path = Path(name).expanduser()
+    path = user_path(name)
     dataset, _, given_split = name.lower().partition(":")
     if not name or not path.exists():
         if dataset in DATASETS:

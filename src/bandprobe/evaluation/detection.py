@@ -74,6 +74,7 @@ def detect(
         trial = _Trial(bench, watcher.to(bench.device), threat)
         sample = bench.sample(threat)
         trial.outputs(bench.target.pipeline, sample.region.clean[:1], sample.draws[:1])
+        shift = check_clean_accuracy(bench).label_shift if checks else 0
         settings = {
             "model": bench.info.name, "defenses": [spec_of(each) for each in bench.target.pipeline.defenses],
             "detector": watcher.spec, "data": tested.name, "images": len(tested), "calibration_images": len(held_out),
@@ -86,7 +87,6 @@ def detect(
             if out is None
             else claimed_folder(out, {"command": "detect", **settings}, overwrite) as folder
         ):
-            shift = check_clean_accuracy(bench).label_shift if checks else 0
             trial.calibrate(held_out.framed_for(bench.info), false_positive_rate)
             attackers = {
                 name: blind_attacker([bench.target], each, sample, bench.classes) for name, each in recipes.items()

@@ -90,11 +90,12 @@ def evaluate(
         settings.update(assume=[assume] if isinstance(assume, str) else sorted(assume), keep_mode=keep_mode)
         identity = {"command": "evaluate", "bandprobe": VERSION, "save_images": save_images, **settings}
         _announce_classes(bench)
+        checked = check_clean_accuracy(bench) if checks else Checked()
+        attacker, baselines = _attackers(bench, recipe, threats[-1], setting, goals)
+        runner = ShardRunner(bench, attacker, threats, goals, checked, baselines)
 
+        # Only now, when no check can fail any more, may `overwrite` clear the folder.
         with nullcontext() if out is None else claimed_folder(out, identity, overwrite) as folder:
-            checked = check_clean_accuracy(bench) if checks else Checked()
-            attacker, baselines = _attackers(bench, recipe, threats[-1], setting, goals)
-            runner = ShardRunner(bench, attacker, threats, goals, checked, baselines)
             kept = KeptImages(in_memory=isinstance(bench.data, ArrayData) or not keep_images)
             if not keep_images:
                 kept.drop("keep_images was False")

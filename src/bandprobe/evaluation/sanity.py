@@ -11,7 +11,7 @@ from bandprobe.attacks.problem import Oracle
 from bandprobe.core.errors import InputError
 from bandprobe.core.statistics import wilson_interval
 from bandprobe.data.matching import check_range
-from bandprobe.data.sources import Batch, IndexedData
+from bandprobe.data.sources import Batch, DatasetData, IndexedData
 from bandprobe.defenses.contract import Pipeline
 from bandprobe.evaluation.bench import Bench
 from bandprobe.models.adapter import predictions
@@ -44,7 +44,9 @@ def check_clean_accuracy(bench: Bench) -> Checked:
         return Checked()
     check_range(sample.labels, bench.classes)
     predicted = _predict(bench, sample, sample.images)
-    checked = Checked(dict(zip(sample.ids.tolist(), predicted.tolist(), strict=True)))
+    # A Dataset may transform at random, and then gives other images when it is read again.
+    known = {} if isinstance(data, DatasetData) else dict(zip(sample.ids.tolist(), predicted.tolist(), strict=True))
+    checked = Checked(known)
     if (predicted < 0).all():
         raise InputError("The model returns NaN on every clean image. Check its weights and its precision.")
     right = predicted == sample.labels

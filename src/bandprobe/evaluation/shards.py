@@ -13,7 +13,7 @@ from bandprobe.attacks.auto import Auto
 from bandprobe.attacks.losses import Goal
 from bandprobe.core.randomness import Draws
 from bandprobe.data.sources import Batch
-from bandprobe.evaluation.attacker import Attacker
+from bandprobe.evaluation.attacker import OBLIVIOUS, Attacker
 from bandprobe.evaluation.bench import Bench
 from bandprobe.evaluation.sanity import Checked
 from bandprobe.evaluation.saved_images import rounded_into_budget
@@ -78,7 +78,7 @@ class ShardRunner:
 
         facts: dict[str, Any] = {"stages": Counter(), "findings": [], "doubts": []}
         columns = {"id": batch.ids, "label": labels, "clean": right, "clean_prediction": votes.mode(0).values}
-        hint = self._baselines(clean, goal, draws, eligible, columns) if self.baselines else None
+        hint = self._baselines(clean, goal, draws, eligible, columns, facts) if self.baselines else None
         standing = _Standing(clean.clone(), votes.clone(), np.full(len(clean), "", dtype=object))
         curve = self._attack(standing, clean, goal, draws, eligible, hint, facts)
 
@@ -137,7 +137,7 @@ class ShardRunner:
             if len(rows):
                 own_hint = hint[rows] if hint is not None and final else None
                 crafted = attacker.craft(threat, clean[rows], goal[rows], draws[rows], own_hint)
-                facts["stages"].update(crafted.passes)
+                facts["stages"].update(crafted.passes if final or not downwards else {})
                 facts["findings"] += crafted.findings
                 facts["doubts"] += crafted.doubts
                 votes = subject.judge(crafted.images, draws[rows])
@@ -152,7 +152,13 @@ class ShardRunner:
         return torch.stack(curve[::-1] if downwards else curve, 1)
 
     def _baselines(
-        self, clean: Tensor, goal: Goal, draws: Draws, eligible: Tensor, columns: dict[str, Tensor]
+        self,
+        clean: Tensor,
+        goal: Goal,
+        draws: Draws,
+        eligible: Tensor,
+        columns: dict[str, Tensor],
+        facts: dict[str, Any],
     ) -> Tensor | None:
         """Adds the columns for no defence and for an attacker who does not know it. Returns that attacker's points."""
         assert self.baselines is not None
@@ -163,6 +169,8 @@ class ShardRunner:
                 crafted = attacker.craft(self.threats[-1], clean[rows], goal[rows], draws[rows])
                 shares[rows] = _share(judge.judge(crafted.images, draws[rows]), goal.labels[rows])
                 points[rows] = crafted.point
+                if not attacker.white_box:
+                    facts["stages"][OBLIVIOUS] += sum(crafted.passes.values())
             return shares, points
 
         bare = self.baselines.bare

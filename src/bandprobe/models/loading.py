@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from bandprobe.core.errors import InputError, brief, quoted
-from bandprobe.core.files import PathLike
+from bandprobe.core.files import PathLike, user_path
 from bandprobe.core.randomness import kept_random_state, seed_globals
 from bandprobe.core.usercode import import_reference, is_reference
 from bandprobe.models.adapter import unwrapped
@@ -88,7 +88,7 @@ def _from_zoo(name: str, pretrained: bool) -> Classifier:
 def _named(name: str, pretrained: bool) -> Classifier:
     if name.startswith("torchvision:"):
         return _from_zoo(name, pretrained)
-    path = Path(name).expanduser()
+    path = user_path(name)
     if name.startswith("builtin:") or (path.is_dir() and not (path / "config.json").exists()):
         return _trained(name)
     if is_reference(name):
@@ -195,6 +195,6 @@ def _names_in(classes: PathLike | Sequence[str]) -> Sequence[str]:
     if isinstance(classes, str) and "," in classes:
         return classes.split(",")
     try:
-        return Path(classes).expanduser().read_text(encoding="utf-8-sig").splitlines()
+        return user_path(classes).read_text(encoding="utf-8-sig").splitlines()
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read the class names ({brief(error)}). Give cat,dog or a UTF-8 text file.") from None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bandprobe.core.errors import InputError, brief, quoted, suggest
-from bandprobe.core.files import FORMAT, PathLike, write_atomically
+from bandprobe.core.files import FORMAT, PathLike, user_path, write_atomically
 from bandprobe.models.networks import ConvNet, UNet
 from bandprobe.models.pixelcnn import PixelCNN
 
@@ -30,7 +30,7 @@ def locate(weights: PathLike) -> Path:
         if name not in shipped_names():
             raise InputError(f"There is no built-in model {quoted(name)}. {suggest(name, shipped_names())}")
         return SHIPPED / f"{name}.safetensors"
-    path = Path(weights).expanduser()
+    path = user_path(weights)
     path = path / WEIGHTS_FILE if path.is_dir() else path
     if not path.is_file():
         raise InputError(f"There is no file {path}. Check the path; `bandprobe train` writes it when it finishes.")

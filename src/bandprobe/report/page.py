@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 
 from bandprobe.core.errors import InputError, brief
-from bandprobe.core.files import PathLike, read_arrays, read_json, write_atomically
+from bandprobe.core.files import PathLike, read_arrays, read_json, user_path, write_atomically
 from bandprobe.core.specs import show_pixels
 from bandprobe.report import wording
 from bandprobe.report.pictures import panels
@@ -19,7 +19,7 @@ _TEMPLATES.filters.update(percent=wording.percent, span=wording.span, pixels=sho
 
 def write_report(folder: PathLike) -> Path:
     """Write report.html from a finished run's summary.json and gallery.npz."""
-    root = Path(folder).expanduser()
+    root = user_path(folder)
     summary = read_json(root / "summary.json")
     gallery = read_arrays(root / "gallery.npz") if (root / "gallery.npz").exists() else {}
 

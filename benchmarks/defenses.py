@@ -1,0 +1,82 @@
+"""The inference-time defences on CIFAR-10 at L-inf 8/255: what they withstand, what they detect, and what they cost."""
+
+import argparse
+import functools
+
+import torch
+from timing import best_seconds, data_folder, hardware
+
+import bandprobe as bp
+
+THREAT = bp.Threat(8 / 255)
+# Each case: the built-in model, its defence, and how many test images to use.
+CASES = {
+    "pixeldefend": [
+        ("standard", "pixeldefend", 100),
+        ("standard", "pixeldefend(adaptive=true)", 50),
+        ("pgd", "pixeldefend", 30),
+    ],
+    "denoiser": [("standard", "denoiser", 200)],
+    "post_average": [("standard", "post_average", 100), ("standard", "post_average(approx)", 50)],
+    "mixup": [
+        ("mixup", "mixup_inference(ol, POOL)", 100),
+        ("mixup", "mixup_inference(combined, POOL)", 100),
+        ("interpolated", "mixup_inference(ol, POOL, lam=0.6)", 100),
+    ],
+    "baselines": [("mixup", name, 50) for name in ("gaussian_noise", "rotation", "crop_pad", "crop_resize")],
+}
+DETECTORS = [("standard", "pixelcnn"), ("mixup", "confidence"), ("mixup", "mi_pl(POOL)"), ("mixup", "mi_ol(POOL)")]
+
+
+def accuracies(cases, test, pool):
+    for model, defense, count in cases:
+        result = bp.evaluate(
+            f"builtin:cifar10-{model}", bp.load_data(test, limit=count), THREAT, defense=defense.replace("POOL", pool)
+        )
+        rates = {name: each["accuracy"] for name, each in result.summary["baselines"].items()}
+        print(
+            f"{model} + {defense}, {count} images: undefended {rates['undefended_clean']:.1%} clean and "
+            f"{rates['undefended']:.1%} attacked; defended {result.clean_accuracy:.1%} clean, {rates['oblivious']:.1%} "
+            f"if the attacker ignores it, {result.robust_accuracy:.1%} if not ({result.summary['seconds']:.0f} s)",
+            *result.warnings,
+            sep="\n  ",
+            flush=True,
+        )
+
+
+def detection(test, pool):
+    for model, detector in DETECTORS:
+        found = bp.detect(f"builtin:cifar10-{model}", test, detector.replace("POOL", pool), THREAT, limit=100)
+        print(f"\n{model}, {detector}\n{found}", flush=True)
+
+
+def costs(test, pool):
+    model, x = bp.load_model("builtin:cifar10-mixup"), bp.load_data(test).peek(64).images
+    purifier = bp.build("pixeldefend")
+    pairs = {"pixeldefend": (lambda: purifier(x), lambda: purifier.bits_per_dim(x))}
+    for spec, passes in (("post_average", 91), (f"mixup_inference(ol, {pool})", 31)):
+        batches = x[:32].repeat(passes, 1, 1, 1).split(256)
+        pairs[spec.partition("(")[0]] = (
+            functools.partial(bp.defend(model, spec), x[:32]),
+            lambda batches=batches: [model(batch) for batch in batches],
+        )
+    with torch.no_grad():
+        for name, (defended, bare) in pairs.items():
+            times = best_seconds({"defended": defended, "bare": bare}, 6)
+            print(f"{name}: {times['defended']:.2f} s, {times['defended'] / times['bare']:.2f} x its forward passes")
+
+
+def main():
+    parts = {name: functools.partial(accuracies, cases) for name, cases in CASES.items()}
+    parts.update(detection=detection, costs=costs)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
+    parser.add_argument("--pool", default="cifar10:train", help="CIFAR-10's training split, in any form of --data")
+    options = parser.parse_args()
+    print(hardware())
+    for part in options.only:
+        parts[part](data_folder() / "cifar10_test.npz", repr(options.pool))
+
+
+if __name__ == "__main__":
+    main()
