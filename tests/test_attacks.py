@@ -75,6 +75,45 @@ def test_equal_to_torchattacks_in_float64(ours, theirs, options, targeted):
     torch.testing.assert_close(crafted, attack(x, targets if targeted else y), atol=1e-12, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "options"),
+    [
+        ("ni(5)", "NIFGSM", {}),
+        ("ti(5, size=5)", "TIFGSM", {"decay": 1.0, "len_kernel": 5, "diversity_prob": 0.0}),
+        ("combine([si, ni], 5)", "SINIFGSM", {}),
+    ],
+)
+def test_transfer_attacks_equal_torchattacks_in_float64(ours, theirs, options):
+    peer = pytest.importorskip("torchattacks")
+    net, (x, y) = trained_net().double(), patterns(8)
+    net[-1].weight.data /= 4
+    attack = getattr(peer, theirs)(net, eps=0.05, alpha=0.01, steps=5, **options)
+    if theirs == "TIFGSM":
+        attack.stacked_kernel = attack.stacked_kernel.double()
+    crafted = bp.craft(net, (x.double(), y), bp.Threat(0.05), attack=ours)
+    torch.testing.assert_close(crafted, attack(x.double(), y), atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize("attack", ["di(probability=1)", "vmi(samples=4)", "ssa(samples=4)"])
+def test_random_transfer_attacks_differ_from_mim_and_still_work(attack, net, data):
+    crafted, plain = (bp.craft(net, data, bp.Threat(0.08), attack=each) for each in (attack, "mim"))
+    assert not torch.equal(crafted, plain) and (net(crafted).argmax(1) != data[1]).float().mean() > 0.75
+
+
+@pytest.mark.parametrize("band", [None, "low(3)"])
+@pytest.mark.parametrize("attack", ["simba(400)", "boundary(1500)"])
+def test_query_attacks_come_within_twice_the_closed_form_and_count_their_queries(attack, band):
+    model, x, y = linear_problem(20)
+    if band:
+        model[1].weight.data = bp.build(band)(model[1].weight.data.view(2, 1, 6, 6)).flatten(1)
+        y = model(x).argmax(1)
+    distances = linear_distances(model, x, y, "l2")
+    eps = 2 * float(distances.median())
+    result = bp.evaluate(model, (x, y), bp.Threat(eps, "l2", band), attack=attack)
+    assert not result.robust[distances < eps / 2].any() and result.summary["passes"]["backward"] == 0
+    assert 20 < result.summary["stages"][0]["passes"] <= 20 * bp.build(attack).queries
+
+
 def test_apgd_reviews_its_step_where_autoattack_does():
     assert list(checkpoints(100)) == [22, 41, 57, 70, 80, 87, 93, 99]
 

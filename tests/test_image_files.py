@@ -7,6 +7,9 @@ import pytest
 import torch
 from helpers import Wrapped, patterns, picture, save_folder, trained_net
 from PIL import Image
+from torch.utils.data import DataLoader
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import ToTensor
 
 import bandprobe as bp
 
@@ -56,6 +59,22 @@ def test_folders_follow_the_models_names(net, data, tmp_path):
     assert quick(bp.load_model(net, classes="zebra,ant,sea lion,bee"), tmp_path).clean_accuracy == 1
     with pytest.raises(bp.InputError, match=r"no class 'bee'\. Did you mean 'beet'"):
         quick(bp.load_model(net, classes="zebra,ant,sea lion,beet"), tmp_path)
+
+
+def test_an_image_folder_or_an_npz_with_its_own_order_follows_the_models_names(net, data, tmp_path):
+    x, y = data
+    model = bp.load_model(net, classes={"zebra": 0, "ant": 1, "yak": 2, "bee": 3})
+    images = ImageFolder(save_folder(tmp_path / "f", x[y != 1], y[y != 1], model.info.class_names), ToTensor())
+    np.savez(tmp_path / "d.npz", x=x, y=3 - y, classes=model.info.class_names[::-1])
+    for form in (images, DataLoader(images, 4, shuffle=True), tmp_path / "d.npz"):
+        assert quick(model, form).clean_accuracy == 1
+
+
+def test_a_name_that_imagenet_uses_twice_and_a_lone_folder_are_refused(net, data, tmp_path):
+    with pytest.raises(bp.InputError, match=r"'cardigan' could be class 264 .* or 474"):
+        quick(Wrapped(net, after=lambda z: z.repeat(1, 250)), save_folder(tmp_path / "a", *data, ["cardigan"] * 4))
+    with pytest.raises(bp.InputError, match="give that folder itself"):
+        quick(net, save_folder(tmp_path / "b", *data, ["images"] * 4))
 
 
 def test_two_swapped_classes_stop_the_run(net, data, tmp_path):
@@ -123,7 +142,14 @@ def test_encodings_load_as_a_viewer_shows_them(tmp_path):
     Image.new("RGBA", (2, 2), (200, 0, 0, 0)).save(tmp_path / "clear.png")
     Image.new("RGB", (2, 2), (0, 102, 204)).quantize().save(tmp_path / "palette.gif")
     Image.new("CMYK", (2, 2), (255, 0, 0, 0)).save(tmp_path / "cyan.tif")
-    colours = {"deep.png": [100] * 3, "clear.png": [255] * 3, "palette.gif": [0, 102, 204], "cyan.tif": [0, 255, 255]}
+    Image.fromarray(np.full((2, 2), 100, np.int32)).save(tmp_path / "wide.tif")
+    colours = {
+        "deep.png": [100] * 3,
+        "wide.tif": [100] * 3,
+        "clear.png": [255] * 3,
+        "palette.gif": [0, 102, 204],
+        "cyan.tif": [0, 255, 255],
+    }
     for name, colour in colours.items():
         assert shown(tmp_path / name)[:, 0, 0].tolist() == colour
     (exif := Image.Exif())[0x0112] = 6

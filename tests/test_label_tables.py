@@ -46,6 +46,7 @@ def test_tables_as_spreadsheets_save_them(form, load):
         ("file,label\nimg/007.png,2\nimg/gone.png,0\n", "line 3: there is no image 'img/gone.png'"),
         ("file,label\nimg/007.png,\n", "line 2, has no label"),
         ("file,label\nimg/007.png,1.5\n", "no class '1.5'"),
+        ("file,label\nimg/007.png,1\nimg/1e5.png,NA\n", "Among numbers, the labels hold 'NA'"),
         ("file,label\nimg/007.png,1\nimg/007.png,2\n", "both '1' and '2'"),
         ("file,label\n", "lists no images"),
         ("a,b,c\n1,2,3\n", "no header"),

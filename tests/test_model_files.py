@@ -1,6 +1,7 @@
 import argparse
 import json
 import os
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -28,7 +29,8 @@ class Hostile:
     "packed",
     [
         lambda state: state,
-        lambda state: {"epoch": 3, "state_dict": state, "args": argparse.Namespace(rate=0.1)},
+        lambda state: {"state_dict": {"loss.weight": torch.ones(4)} | {f"model.{k}": v for k, v in state.items()}},
+        lambda state: {"epoch": 3, "state_dict": state, "args": argparse.Namespace(rate=0.1, out=Path())},
         lambda state: {"model": {f"module.{key}": value for key, value in state.items()}},
         lambda state: {"state_dict": {f"net._orig_mod.{key}": value for key, value in state.items()}},
     ],

@@ -31,6 +31,8 @@ FORMS = {
     "object": lambda net: Wrapped(net, after=lambda z: types.SimpleNamespace(logits=z)),
     "dict": lambda net: Wrapped(net, after=lambda z: {"features": z[:, :2], "logits": z}),
     "tuple": lambda net: Wrapped(net, after=lambda z: (z, z.sum())),
+    "features first": lambda net: Wrapped(net, after=lambda z: (z.repeat(1, 18).flip(1), z)),
+    "sigmoids": lambda net: Wrapped(net, after=torch.sigmoid),
     "loss first": lambda net: Wrapped(net, after=lambda z: (z.sum(), z)),
     "trailing axes": lambda net: Wrapped(net, after=lambda z: z[..., None, None]),
     "squeezed": lambda net: Wrapped(net, after=torch.squeeze),

@@ -92,6 +92,12 @@ def test_an_earlier_run_is_never_silently_replaced(run, tmp_path):
     assert (tmp_path / "out/notes.txt").exists() and not (tmp_path / "out/adversarial").exists()
 
 
+def test_results_never_share_a_folder_with_their_data(run, folder, tmp_path):
+    run("--save-images")
+    assert run("--data", tmp_path / "out/adversarial", "--overwrite")[0] == run("--out", folder / "run")[0] == 2
+    assert len(list((tmp_path / "out/adversarial").glob("*.png"))) == 24
+
+
 def test_save_keeps_other_work(net, data, tmp_path):
     first, second = (bp.evaluate(net, data, bp.Threat(eps), attack="fgsm") for eps in (0.01, 0.1))
     first.save(tmp_path / "a"), first.save(tmp_path / "a")

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from bandprobe.attacks.losses import Loss, log_odds
-from bandprobe.attacks.problem import Attack, Found, Probe, Problem, Walk
+from bandprobe.attacks.problem import Attack, Found, Probe, Problem, View, Walk
 from bandprobe.core.rows import slices
 
-Gradient = Callable[[Walk, Tensor], Probe]
+Gradient = Callable[[Walk, tuple[View, ...]], Probe]
 
 
 class Stage(Protocol):
-    def __call__(self, inner: Gradient, walk: Walk, point: Tensor) -> Probe:
+    def __call__(self, inner: Gradient, walk: Walk, views: tuple[View, ...]) -> Probe:
         """Wrap the gradient call: a stage may change where it is taken, how often, and what comes back."""
 
 
@@ -77,7 +77,7 @@ class GradientAttack(Attack):
             gradient = functools.partial(stage, gradient)
 
         for walk.step in range(self.steps):
-            probe = gradient(walk, walk.point)
+            probe = gradient(walk, ())
             if problem.retire:
                 going_on = walk.visit(probe.margin)
                 if not len(walk):
@@ -90,5 +90,5 @@ class GradientAttack(Attack):
         walk.visit(walk.problem.margin(walk.point))
         return walk.found
 
-    def _probe(self, walk: Walk, point: Tensor) -> Probe:
-        return walk.problem.probe(point, self.loss, walk.step)
+    def _probe(self, walk: Walk, views: tuple[View, ...]) -> Probe:
+        return walk.problem.probe(walk.point, self.loss, walk.step, views)

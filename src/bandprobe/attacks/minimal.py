@@ -1,6 +1,5 @@
 """Attacks that look for the smallest perturbation that works. The budget only caps them."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -66,7 +65,7 @@ class CarliniWagner(Attack):
     def _descend(self, problem: Problem, weight: Tensor, found: Found) -> Tensor:
         region, rows = problem.region, torch.arange(len(problem), device=weight.device)
         point, mean, square = (torch.zeros_like(region.clean) for _ in range(3))
-        rate = region.eps / (1 if region.linf else math.sqrt(point.shape[1:].numel())) / 5
+        rate = region.pixel_budget() / 5
         succeeded = torch.zeros_like(weight, dtype=torch.bool)
         for step in range(1, self.steps + 1):
             probe = problem.probe(point, losses.margin, step)

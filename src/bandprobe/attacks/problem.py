@@ -1,5 +1,6 @@
 """What an attack is handed, what it hands back, and the row bookkeeping that all attacks share."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from bandprobe.attacks.losses import Goal, Loss
 from bandprobe.core.batching import BatchLimit
 from bandprobe.core.randomness import Draws
 from bandprobe.threat.region import Region
+
+View = Callable[[Tensor, slice], Tensor]  # of some images, and which rows they are
 
 
 class NoGradientError(RuntimeError):
@@ -77,24 +80,29 @@ class Problem:
         images = self.region.render(point)
         return torch.stack([self.goal.margin(self.oracle.logits(images, draws)) for draws in self._model_draws(step)])
 
-    def probe(self, point: Tensor, loss: Loss, step: int | str = 0) -> Probe:
-        """Loss, margin and the loss's gradient at a point, averaged over the draws of a random model."""
+    def probe(self, point: Tensor, loss: Loss, step: int | str = 0, views: tuple[View, ...] = ()) -> Probe:
+        """Loss, margin and the loss's gradient at a point, averaged over the draws of a random model.
+
+        `views` transform the image on its way to the model. The point's own margin is then unknown, and infinite.
+        """
         images = self.region.render(point)
         first, *others = self._model_draws(step)
-        total = self._probe_once(images, loss, first)
+        total = self._probe_once(images, loss, first, views)
         for draws in others:
-            total = Probe(*(a + b for a, b in zip(total, self._probe_once(images, loss, draws), strict=True)))
+            total = Probe(*(a + b for a, b in zip(total, self._probe_once(images, loss, draws, views), strict=True)))
         count = self.oracle.draws
-        return Probe(total.loss / count, total.margin / count, self.region.pull_back(total.gradient))
+        margin = torch.full_like(total.margin, torch.inf) if views else total.margin / count
+        return Probe(total.loss / count, margin, self.region.pull_back(total.gradient))
 
     def _model_draws(self, step: int | str) -> list[Draws]:
         return [self.draws.fork("model", step, draw) for draw in range(self.oracle.draws)]
 
-    def _probe_once(self, images: Tensor, loss: Loss, draws: Draws) -> Probe:
+    def _probe_once(self, images: Tensor, loss: Loss, draws: Draws, views: tuple[View, ...]) -> Probe:
         def work(rows: slice) -> Probe:
             goal, inputs = self.goal[rows], images[rows].detach().requires_grad_()
             with torch.enable_grad():
-                logits = self.oracle.classify(inputs, draws[rows])
+                seen = functools.reduce(lambda seen, view: view(seen, rows), views, inputs)
+                logits = self.oracle.classify(seen, draws[rows])
                 values = loss(logits, goal)
                 gradient = input_gradient(values.sum(), inputs)
             return Probe(values.detach(), goal.margin(logits.detach()), gradient)

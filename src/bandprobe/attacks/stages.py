@@ -1,12 +1,19 @@
 """Stages: wrappers around the loop's gradient call."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bandprobe.attacks.loop import Gradient
-from bandprobe.attacks.problem import Probe, Walk
-from bandprobe.core.rows import row_norm
+from bandprobe.attacks.problem import Probe, View, Walk
+from bandprobe.core.rows import choose, per_row, row_norm, straight_through
+from bandprobe.threat.dct import dct, idct
+
+Views = tuple[View, ...]
 
 
 @dataclass(frozen=True)
@@ -15,10 +22,133 @@ class Momentum:
 
     decay: float = 1.0
 
-    def __call__(self, inner: Gradient, walk: Walk, point: Tensor) -> Probe:
-        probe = inner(walk, point)
+    def __call__(self, inner: Gradient, walk: Walk, views: Views) -> Probe:
+        probe = inner(walk, views)
         velocity = probe.gradient / row_norm(probe.gradient, 1)
         if "velocity" in walk.state:
             velocity.add_(walk.state["velocity"], alpha=self.decay)
         walk.state["velocity"] = velocity
         return probe._replace(gradient=velocity)
+
+
+@dataclass(frozen=True)
+class Lookahead:
+    """Takes the gradient where the momentum is heading, `size` times eps ahead."""
+
+    size: float
+
+    def __call__(self, inner: Gradient, walk: Walk, views: Views) -> Probe:
+        if "velocity" not in walk.state:
+            return inner(walk, views)
+        velocity = walk.state["velocity"]
+        ahead = velocity * (self.size * walk.problem.region.pixel_budget() * velocity.shape[1:].numel())
+        return inner(walk, (*views, lambda images, rows: images + ahead[rows]))
+
+
+@dataclass(frozen=True)
+class Smoothing:
+    """Blurs the gradient with a Gaussian whose `size` taps span three standard deviations each way."""
+
+    size: int
+
+    def __call__(self, inner: Gradient, walk: Walk, views: Views) -> Probe:
+        probe, band = inner(walk, views), walk.problem.region.band
+        taps = torch.linspace(-3, 3, self.size, dtype=torch.float64).square().div(-2).softmax(0).to(probe.gradient)
+        planes, sides = probe.gradient.flatten(0, 1)[:, None], [(self.size - 1) // 2, self.size // 2] * 2
+        smooth = F.conv2d(F.conv2d(F.pad(planes, sides), taps.view(1, 1, -1, 1)), taps.view(1, 1, 1, -1))
+        smooth = smooth.view_as(probe.gradient)
+        return probe._replace(gradient=band.inside(smooth) if band else smooth)
+
+
+def _as_cross_entropy(probe: Probe, walk: Walk) -> Tensor:
+    """Gradients that are added up need the cross-entropy's scale. The floor keeps it from vanishing."""
+    log_odds = -probe.loss if walk.problem.goal.targeted else probe.loss
+    return probe.gradient * per_row(log_odds.clamp_min(-40).sigmoid(), probe.gradient).to(probe.gradient)
+
+
+def _mean_over(copies: Iterable[View], inner: Gradient, walk: Walk, views: Views) -> Probe:
+    total, count = torch.zeros_like(walk.point), 0
+    for view in copies:
+        probe = inner(walk, (*views, view))
+        total, count = total + _as_cross_entropy(probe, walk), count + 1
+    # A loss of zero scales evenly, should an outer stage add this up in turn.
+    return Probe(torch.zeros_like(probe.loss), probe.margin, total / count)
+
+
+class _Copies(ABC):
+    """Averages the gradient over transformed copies of the image."""
+
+    @abstractmethod
+    def copies(self, walk: Walk) -> Iterator[View]: ...
+
+    def __call__(self, inner: Gradient, walk: Walk, views: Views) -> Probe:
+        return _mean_over(self.copies(walk), inner, walk, views)
+
+
+@dataclass(frozen=True)
+class Scales(_Copies):
+    count: int
+
+    def copies(self, walk: Walk) -> Iterator[View]:
+        def dimmed(halvings: int) -> View:
+            return lambda images, _: images / 2**halvings
+
+        return map(dimmed, range(self.count))
+
+
+@dataclass(frozen=True)
+class Diversity(_Copies):
+    probability: float
+    smallest: float
+
+    def copies(self, walk: Walk) -> Iterator[View]:
+        def shrunk(images: Tensor, rows: slice) -> Tensor:
+            chance, size, down, right = walk.problem.draws[rows].fork("diversity", walk.step).uniform(4).unbind(1)
+            zoom = 1 / (self.smallest + size * (1 - self.smallest))
+            entries = [zoom, 0 * zoom, (zoom - 1) * (2 * right - 1), 0 * zoom, zoom, (zoom - 1) * (2 * down - 1)]
+            grid = F.affine_grid(torch.stack(entries, 1).view(-1, 2, 3).to(images), list(images.shape), False)
+            return choose(chance < self.probability, F.grid_sample(images, grid, align_corners=False), images)
+
+        yield shrunk
+
+
+@dataclass(frozen=True)
+class Spectra(_Copies):
+    count: int
+    spread: float
+
+    def copies(self, walk: Walk) -> Iterator[View]:
+        def rescaled(number: int) -> View:
+            def view(images: Tensor, rows: slice) -> Tensor:
+                draws, shape = walk.problem.draws[rows].fork("spectrum", walk.step, number), images.shape[1:]
+                noisy = images.detach() + draws.normal(*shape) * walk.problem.region.pixel_budget()
+                gains = 1 + self.spread * (2 * draws.fork("gain").uniform(*shape) - 1)
+                return straight_through(idct(dct(noisy) * gains), images)
+
+            return view
+
+        return map(rescaled, range(self.count))
+
+
+@dataclass(frozen=True)
+class VarianceTuning:
+    """Adds how far the neighbourhood's mean gradient lay from the point's own at the step before."""
+
+    samples: int
+    reach: float
+
+    def __call__(self, inner: Gradient, walk: Walk, views: Views) -> Probe:
+        radius = self.reach * walk.problem.region.pixel_budget()
+
+        def neighbour(number: int) -> View:
+            draws = walk.problem.draws.fork("neighbour", walk.step, number)
+            return lambda images, rows: images + (2 * draws[rows].uniform(*images.shape[1:]) - 1) * radius
+
+        probe = inner(walk, views)
+        own, earlier = _as_cross_entropy(probe, walk), walk.state.get("variance", 0)
+        walk.state["variance"] = _mean_over(map(neighbour, range(self.samples)), inner, walk, views).gradient - own
+        return probe._replace(gradient=own + earlier)
+
+
+# From the outermost stage to the innermost.
+NESTING: tuple[type, ...] = (Lookahead, Momentum, Smoothing, VarianceTuning, Spectra, Scales, Diversity)

@@ -19,6 +19,7 @@ Count = Annotated[int, Field(ge=1, le=1_000_000)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 # Importing a kind's module registers its components. A name that two kinds share means the first.
@@ -102,6 +103,6 @@ def _explain(name: str, error: ValidationError) -> str:
 def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, tuple | list) and all(isinstance(item, str | int | float) for item in value):
+    if isinstance(value, tuple | list) and all(isinstance(item, str | int | float | Spec) for item in value):
         return tuple(value)
     return value if isinstance(value, str | int | float | Spec | None) else f"<{type(value).__name__}>"

@@ -25,6 +25,8 @@ def as_tensor(values: Any, what: str) -> Tensor:
         if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
             return torch.stack(list(values)).detach()
         array = np.asarray(values)
+        if array.dtype.kind in "US":
+            raise ValueError("they are text, not numbers")
         array = array.astype(np.int64) if array.dtype.kind == "u" and array.itemsize > 1 else array
         return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
     except (TypeError, ValueError, RuntimeError) as error:

@@ -31,14 +31,14 @@ def class_indices(labels: Sequence[str], info: ModelInfo, folders: Sequence[str]
 
     order = list(folders or distinct)
     unknown = next(label for label in distinct if label not in named and numbers[label] is None)
+    if folders is None and any(number is not None for number in numbers.values()):
+        raise InputError(f"Among numbers, the labels hold {quoted(unknown)}. Correct that cell, or remove its row.")
     if info.class_names and (named or len(order) != len(info.class_names)):
         options = {synonym.strip() for name in info.class_names for synonym in name.split(",")}
         raise InputError(
             f"The model has no class {quoted(unknown)}. {suggest(unknown, options)} "
-            "If the model's class names are wrong, give them with --classes."
+            "Rename it, or if the model's own names are wrong, give them with --classes."
         )
-    if folders is None and any(number is not None for number in numbers.values()):
-        raise InputError(f"The labels mix numbers with the text {quoted(unknown)}. Use numbers only, or names only.")
     return {label: index for index, label in enumerate(order)}, "alphabetical order"
 
 
@@ -55,17 +55,19 @@ def _plain(name: str) -> str:
 
 
 def _by_name(labels: Sequence[str], class_names: Sequence[str]) -> dict[str, list[int]]:
-    """A label may be a class's whole name, its first synonym or any synonym, in that order of preference."""
+    """A label may be a class's first synonym, its whole name or any synonym, in that order of preference."""
     exact, whole, first, other = (defaultdict(list) for _ in range(4))
+    has_synonyms = any("," in name for name in class_names)
     for index, name in enumerate(class_names):
         synonyms = [_plain(synonym) for synonym in name.split(",")]
-        exact[name].append(index)
+        if not has_synonyms:
+            exact[name].append(index)
         whole[_plain(name)].append(index)
         first[synonyms[0]].append(index)
         for synonym in set(synonyms[1:]):
             other[synonym].append(index)
     found = {
-        label: exact[label] or whole[key] or first[key] or other[key] for label in labels if (key := _plain(label))
+        label: exact[label] or first[key] or whole[key] or other[key] for label in labels if (key := _plain(label))
     }
     return {label: indices for label, indices in found.items() if indices}
 

@@ -45,7 +45,7 @@ def list_folder(root: Path) -> Listing:
         )
     folders = sorted(entry.name for entry in root.iterdir() if entry.is_dir() and _visible(entry.name))
     if {folder.lower() for folder in folders} <= _SPLITS:
-        raise InputError(f"{root} holds the splits {folders}, not classes. Give one of them: {root / folders[-1]}.")
+        raise InputError(f"{root} holds the splits {folders}, not classes. Give one of those folders.")
     return Listing(paths, names, [name.partition("/")[0] for name in names], folders=folders, notes=notes)
 
 
@@ -53,7 +53,11 @@ def label_table_in(root: Path) -> Path | None:
     """The one CSV in a folder that is not sorted into class folders."""
     entries = [entry for entry in root.iterdir() if _visible(entry.name)]
     tables = [entry for entry in entries if entry.suffix.lower() in (".csv", ".tsv")]
-    return tables[0] if len(tables) == 1 and sum(entry.is_dir() for entry in entries) <= 1 else None
+    if not tables or sum(entry.is_dir() for entry in entries) > 1:
+        return None
+    if len(tables) > 1:
+        raise InputError(f"{root} holds several tables: {sorted(each.name for each in tables)}. Give the one to use.")
+    return tables[0]
 
 
 def _walk(root: Path) -> tuple[list[Path], list[Path]]:

@@ -16,9 +16,10 @@ from torch.utils.data import DataLoader, IterableDataset
 from bandprobe.core.errors import InputError, brief, quoted, suggest
 from bandprobe.core.files import user_path
 from bandprobe.data.arrays import as_floats, read_npz
+from bandprobe.data.datasets import DatasetData, StreamData
 from bandprobe.data.listing import Listing, label_table_in, list_folder
 from bandprobe.data.pictures import EXTENSIONS, Framing, check_headers
-from bandprobe.data.sources import ArrayData, Data, DatasetData, FileData, IndexedData, StreamData
+from bandprobe.data.sources import ArrayData, Data, FileData, IndexedData
 from bandprobe.data.tables import read_table
 from bandprobe.models.classifier import Model, ModelInfo, info_of
 from bandprobe.models.loading import Size, as_size
@@ -53,9 +54,10 @@ def load_data(
     framing = Framing(ModelInfo() if model is None else info_of(model), None if size is None else as_size(size))
     loaded = _open(data, framing, first_label, split)
     if not isinstance(loaded, IndexedData):
-        batches = list(loaded.batches(1024))
+        batches, names = list(loaded.batches(1024)), loaded.class_names
         labels = None if batches[0].labels is None else torch.cat([b.labels for b in batches if b.labels is not None])
         loaded = ArrayData(torch.cat([batch.images for batch in batches]), labels, name=loaded.name)
+        loaded.class_names = names
     if limit is not None and limit < len(loaded):
         loaded = loaded.subset(loaded.sample(limit, seed) if _sorted_by_class(loaded) else np.arange(limit))
     if isinstance(loaded, FileData):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bandprobe.core.errors import InputError, brief
+from bandprobe.core.files import PathLike, user_path
 from bandprobe.data.sources import Batch, Data, FileData
 from bandprobe.models.adapter import Adapter
 from bandprobe.models.classifier import ModelInfo, info_of
@@ -45,12 +46,21 @@ def check_range(classes: Tensor | None, count: int, what: str = "labels") -> Non
     if classes is None or not len(classes) or (classes.min() >= 0 and classes.max() < count):
         return
     lowest, highest = int(classes.min()), int(classes.max())
-    remedy = "Check that the data and the model belong together."
+    remedy = "Number the classes from 0, leave out unlabelled images, and check that data and model belong together."
     if lowest >= 1 and highest == count:
         remedy = "If they count from 1, subtract 1: --first-label 1 (first_label=1 in load_data)."
     raise InputError(
         f"The {what} run from {lowest} to {highest}, but the model's classes from 0 to {count - 1}. {remedy}"
     )
+
+
+def check_apart(data: Data, out: PathLike | None) -> None:
+    """Results must not land among the images, where they would be read as data, nor replace them."""
+    if out is None or not isinstance(data, FileData):
+        return
+    folder, source = user_path(out).resolve(), user_path(data.name).resolve()
+    if source.is_relative_to(folder / "adversarial") or (source.is_dir() and folder.is_relative_to(source)):
+        raise InputError(f"The data {data.name} and the results in {out} would share a folder. Choose another --out.")
 
 
 def labels_of(batch: Batch, purpose: str) -> Tensor:

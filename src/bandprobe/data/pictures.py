@@ -53,13 +53,15 @@ def check_headers(paths: list[Path]) -> None:
 
 def as_shown(image: Image.Image, channels: int) -> Image.Image:
     """Upright and 8-bit, with transparency over white unless the model takes an alpha channel."""
-    transparent = image.info.get("transparency")
+    transparent, is_tiff = image.info.get("transparency"), image.format == "TIFF"
     # Pillow scales these PNGs' pixels to 8 bits, but not the value that marks transparency.
     packing = str(image.tile[0][3]) if getattr(image, "tile", None) and image.format == "PNG" else ""  # type: ignore[attr-defined]
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image)
-        full = 1.0 if image.mode == "F" and values.max() <= 1 else 255.0 if image.mode == "F" else 65535.0
+        # Floats and 32-bit TIFFs state no range, so they get the smallest usual one that holds them.
+        ranges = (1, 255, 65535) if image.mode == "F" else (255, 65535) if is_tiff and image.mode == "I" else (65535,)
+        full = next((top for top in ranges if values.max() <= top), values.max())
         grey = np.rint(np.clip(values / full, 0, 1) * 255).astype(np.uint8)
         image = Image.fromarray(np.dstack([grey, np.where(values == transparent, 0, 255).astype(np.uint8)]))
     elif transparent is not None and packing in ("L;2", "L;4"):

@@ -11,7 +11,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from PIL.Image import Image
 from torch import Tensor
 
 from bandprobe.core.errors import InputError
@@ -44,6 +43,7 @@ class Data(ABC):
     notes: tuple[str, ...] = ()
     class_names: tuple[str, ...] | None = None
     folder_classes: Mapping[str, int] | None = None
+    renumbering: Tensor | None = None
     rule: str = ""  # how the labels were matched to the model's classes
 
     @abstractmethod
@@ -58,8 +58,25 @@ class Data(ABC):
         return self
 
     def labelled_for(self, info: ModelInfo) -> Self:
-        """The data with its class names turned into a model's indices."""
-        return self
+        """The data with its labels turned into a model's indices, if both have names for their classes."""
+        if not self.class_names:
+            return self
+        matched = copy.copy(self)
+        try:
+            indices, matched.rule = class_indices(self.class_names, info, self.class_names)
+        except InputError:
+            matched.rule = ""
+        if matched.rule in ("", "number", "alphabetical order"):  # the names settle nothing, so the numbers stand
+            indices, matched.rule = {name: index for index, name in enumerate(self.class_names)}, "their order"
+        matched.folder_classes = indices
+        matched.renumbering = torch.tensor([indices[name] for name in self.class_names])
+        return matched
+
+    def _renumbered(self, classes: Tensor | None) -> Tensor | None:
+        if classes is None or self.renumbering is None:
+            return classes
+        named = (classes >= 0) & (classes < len(self.renumbering))
+        return torch.where(named, self.renumbering[classes * named], classes)
 
     def identity(self) -> str:
         """Changes when the data does, as far as can be told without reading it."""
@@ -84,6 +101,7 @@ class IndexedData(Data):
         ids = np.array(ids, dtype=np.int64) if not isinstance(ids, Tensor) else ids.numpy()
         positions = self.selection[ids]
         images, labels, targets = self._read(positions)
+        labels, targets = self._renumbered(labels), self._renumbered(targets)
         return Batch(as_floats(images), labels, targets, torch.from_numpy(ids), self._names(positions))
 
     def batches(self, size: int) -> Iterator[Batch]:
@@ -130,7 +148,7 @@ class ArrayData(IndexedData):
         return self.images[torch.from_numpy(positions)], _at(self.labels, positions), _at(self.targets, positions)
 
     def all_labels(self) -> Tensor | None:
-        return _at(self.labels, self.selection)
+        return self._renumbered(_at(self.labels, self.selection))
 
     def identity(self) -> str:
         return fingerprint([self.images.shape, self.images, self.labels, self.targets, self.selection])
@@ -170,6 +188,11 @@ class FileData(IndexedData):
                 int(listing.counts_from_one and info.classes != 1001) if self.first_label is None else self.first_label
             )
             indices = {label: index - first for label, index in indices.items()}
+        if self.rule == "alphabetical order" and len(indices) == 1 and info.classes and listing.folders:
+            raise InputError(
+                f"{self.name} holds the one folder {listing.folders[0]!r}, which names no class of the model. "
+                f"If its images are unlabelled, give that folder itself."
+            )
         self.class_names = tuple(indices) if self.rule == "alphabetical order" else None
         self.folder_classes = indices if listing.folders or self.class_names else None
         self.labels = torch.tensor([indices[label] for label in listing.labels])
@@ -207,85 +230,5 @@ class FileData(IndexedData):
         return fingerprint([self._names(self.selection), sizes, self.all_labels(), self.targets, framing])
 
 
-class DatasetData(IndexedData):
-    """A map-style torch Dataset of (image, label) pairs or dicts."""
-
-    def __init__(self, dataset: Any, framing: Framing) -> None:
-        super().__init__(type(dataset).__name__, len(dataset))
-        if not self.count:
-            raise InputError("There are no images. Give at least one.")
-        self.dataset, self.framing = dataset, framing
-
-    def framed_for(self, info: ModelInfo) -> Self:
-        matched = copy.copy(self)
-        matched.framing = Framing(info, self.framing.canvas)
-        return matched
-
-    def _read(self, positions: np.ndarray) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        pairs = [_checked(self.dataset[int(position)], self.framing) for position in positions]
-        return *_joined(pairs), None
-
-
-class StreamData(Data):
-    """A DataLoader or any other iterable of batches or of single examples."""
-
-    def __init__(self, stream: Iterable[Any], framing: Framing) -> None:
-        self.name, self.count, self.framing = type(stream).__name__, None, framing
-        self.stream = stream
-        self.head: list[tuple[Tensor, Tensor | None]] = []
-        self.rest: Iterator[Any] | None = None
-
-    def peek(self, count: int) -> Batch:
-        self.rest = self.rest or iter(self.stream)
-        while sum(len(images) for images, _ in self.head) < count and (item := next(self.rest, None)) is not None:
-            self.head.append(_checked(item, self.framing, batched=True))
-        if not self.head:
-            raise InputError("There are no images. Give at least one.")
-        images, labels = _joined(self.head)
-        return self._batch(images[:count], None if labels is None else labels[:count], 0)
-
-    def batches(self, size: int) -> Iterator[Batch]:
-        for start in itertools.count(0, size):
-            batch = self.peek(size)
-            images, labels = _joined(self.head)
-            self.head = [(images[size:], None if labels is None else labels[size:])]
-            if not len(batch):
-                break
-            yield self._batch(batch.images, batch.labels, start)
-        self.head, self.rest = [], None
-
-    def _batch(self, images: Tensor, labels: Tensor | None, start: int) -> Batch:
-        ids = torch.arange(start, start + len(images))
-        return Batch(images, labels, None, ids, [str(position) for position in ids.tolist()])
-
-
 def _at(values: Tensor | None, positions: np.ndarray) -> Tensor | None:
     return None if values is None else values[torch.from_numpy(positions)]
-
-
-def _checked(item: Any, framing: Framing, batched: bool = False) -> tuple[Tensor, Tensor | None]:
-    """One item of a Dataset or DataLoader as a batch of images, with labels if it has any."""
-    if isinstance(item, Mapping):
-        images, labels = (
-            next((item[key] for key in keys if key in item), None)
-            for keys in (("pixel_values", "image", "images", "img", "x"), ("label", "labels", "y", "target"))
-        )
-        if images is None:
-            raise InputError(f"The data gives dicts with the keys {list(item)}. Name them 'image' and 'label'.")
-    else:
-        images, labels = (*item, None)[:2] if isinstance(item, tuple | list) else (item, None)
-    images = framing(images) if isinstance(images, Image) else images
-    if labels is not None:
-        single = not batched or np.ndim(labels) == 0
-        labels = as_labels(torch.as_tensor(labels).reshape(1, -1) if single and not isinstance(labels, str) else labels)
-    images = as_images(images, len(labels) if labels is not None else None if batched else 1)
-    if labels is not None and len(labels) != len(images):
-        raise InputError(f"A batch has {len(images)} images and {len(labels)} labels. Give one per image.")
-    return as_floats(images), labels
-
-
-def _joined(pairs: list[tuple[Tensor, Tensor | None]]) -> tuple[Tensor, Tensor | None]:
-    if len(shapes := {tuple(images.shape[1:]) for images, _ in pairs}) > 1:
-        raise InputError(f"The images differ in shape, such as {sorted(shapes)[:2]}. Resize them to one size.")
-    labels = [part for _, part in pairs if part is not None]
-    return torch.cat([images for images, _ in pairs]), torch.cat(labels) if labels else None

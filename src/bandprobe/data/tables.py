@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import defaultdict
 from pathlib import Path
 
@@ -66,7 +67,7 @@ def _header_and_rows(text: str, path: Path, finder: "_Finder") -> tuple[list[str
             return ["file", "label"], [(line, [cell for cell in cells if cell]) for line, cells in rows]
     raise InputError(
         f"{path} has no header that names a file column and a label column; it starts with "
-        f"{quoted(text.strip().partition(chr(10))[0])}. Start it with the row: file,label"
+        f"{quoted(text.strip().partition(chr(10))[0])}. Call those two columns file and label."
     )
 
 
@@ -141,4 +142,4 @@ class _Finder:
 def _loosely(name: str) -> str:
     """Without letter case, and without the zeros that a spreadsheet drops from, or adds to, a number."""
     number = re.fullmatch(r"0*(\d+)(\.0+)?", name)
-    return f"/{number[1] if number else name.lower()}"
+    return f"/{number[1] if number else unicodedata.normalize('NFC', name).lower()}"

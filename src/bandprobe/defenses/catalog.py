@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.randomness import Draws
-from bandprobe.core.registry import Count, Positive, Seed, Share, build, register, spec_of
+from bandprobe.core.registry import Count, Fraction, Positive, Seed, Share, build, register, spec_of
 from bandprobe.core.usercode import import_reference, is_reference
 from bandprobe.defenses.averaging import PostAverage
 from bandprobe.defenses.contract import Defended, Defense, Preprocessor
@@ -23,7 +23,6 @@ from bandprobe.models.classifier import Classifier, Model
 from bandprobe.models.loading import as_model
 
 AnyDefense = str | Defense | Callable[[Tensor], Tensor]
-Fraction = Annotated[float, Field(gt=0, le=1)]
 PIXELCNN = "builtin:cifar10-pixelcnn"
 
 

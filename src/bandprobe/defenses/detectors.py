@@ -12,10 +12,10 @@ from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.files import PathLike
 from bandprobe.core.fingerprints import fingerprint
 from bandprobe.core.randomness import Draws
-from bandprobe.core.registry import Count, register
+from bandprobe.core.registry import Count, Fraction, register
 from bandprobe.data.loading import load_data
 from bandprobe.data.matching import matched
-from bandprobe.defenses.catalog import PIXELCNN, Fraction, mixup_inference, split_defenses
+from bandprobe.defenses.catalog import PIXELCNN, mixup_inference, split_defenses
 from bandprobe.defenses.contract import Pipeline, checked_batch, draws_for_call
 from bandprobe.defenses.mixup import MixupInference, Mode, Pool
 from bandprobe.defenses.pixeldefend import PixelDefend

@@ -21,6 +21,7 @@ from bandprobe.core.progress import progress_bar
 from bandprobe.core.randomness import Draws, seed_globals
 from bandprobe.core.registry import build, spec_of
 from bandprobe.data.loading import load_data
+from bandprobe.data.matching import check_apart
 from bandprobe.data.sources import Batch, IndexedData
 from bandprobe.defenses.contract import Pipeline
 from bandprobe.defenses.detectors import Detector, MixupGap, check_calibration
@@ -70,6 +71,7 @@ def detect(
     check_calibration(len(held_out), false_positive_rate)
 
     with set_up(model, tested, seed=seed, batch_size=batch_size, device=device) as bench:
+        check_apart(tested, out)
         watcher.model = None
         trial = _Trial(bench, watcher.to(bench.device), threat)
         sample = bench.sample(threat)

@@ -15,6 +15,7 @@ from bandprobe.core.fingerprints import fingerprint
 from bandprobe.core.progress import log, progress_bar
 from bandprobe.core.registry import spec_of
 from bandprobe.core.version import VERSION
+from bandprobe.data.matching import check_apart
 from bandprobe.data.pictures import MODES
 from bandprobe.data.sources import ArrayData
 from bandprobe.evaluation.attacker import Attacker, blind_attacker, white_box_attacker
@@ -84,6 +85,7 @@ def evaluate(
             threats[0].band.maps(bench.target.probe)
         if save_images and bench.target.probe.shape[1] not in MODES:
             raise InputError("PNG files hold at most 4 channels. Leave out save_images and use Result.adversarial.")
+        check_apart(bench.data, out)
         goals = Targets(targets, bench)
         setting = "transfer" if bench.sources else "white-box" if adaptive or not bench.target.bare() else "grey-box"
         settings = _settings(bench, threats, recipe, setting, goals)
@@ -107,7 +109,8 @@ def evaluate(
                 attack=spec_of(attacker.attack), batch_size=bench.target.limit.size, device=str(bench.device)
             )
             summary = summarise(shards, columns, threats, settings, notes)
-            names = bench.info.class_names or bench.data.class_names
+            own_names = bench.data.class_names if "order" in bench.data.rule else None
+            names = bench.info.class_names or own_names
             result = Result(summary, columns, shards[0].gallery, names, kept)
             if folder and save_images:
                 write_labels(folder, *(columns[name].tolist() for name in ("id", "name", "label")))
@@ -154,7 +157,8 @@ def _settings(bench: Bench, threats: list[Threat], attack: Attack, setting: str,
 
 
 def _announce_classes(bench: Bench) -> None:
-    if mapping := bench.data.folder_classes:
+    unchanged = bench.data.class_names is not None and bench.data.class_names == bench.info.class_names
+    if (mapping := bench.data.folder_classes) and not unchanged:
         names = bench.info.class_names or ()
         pairs = [
             f"{folder} -> {index}" + (f" ({names[index].split(',')[0]})" if index < len(names) else "")

@@ -34,7 +34,7 @@ def choose_gradients(subject: Subject, sample: Problem, assumed: str | None = No
         return Gradients({"exact-gradients": [None], "no-gradients": []}.get(assumed, [forced]))  # type: ignore[arg-type]
 
     seen = Evidence()
-    survey = Repair(steps=True, bridge=True, bypass=True, unsquash=subject.pipeline.model.outputs == "probabilities")
+    survey = Repair(steps=True, bridge=True, bypass=True, unsquash=True)
     _works(subject.view(survey, seen), sample[:1], backward=False)
     base = Repair(bridge=bool(seen.bridge), unsquash=bool(seen.unsquash))
     candidates: list[Repair | None] = [base if base != Repair() else None]

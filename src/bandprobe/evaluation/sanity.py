@@ -10,8 +10,9 @@ from torch import Tensor
 from bandprobe.attacks.problem import Oracle
 from bandprobe.core.errors import InputError
 from bandprobe.core.statistics import wilson_interval
+from bandprobe.data.datasets import DatasetData
 from bandprobe.data.matching import check_range
-from bandprobe.data.sources import Batch, DatasetData, IndexedData
+from bandprobe.data.sources import Batch, IndexedData
 from bandprobe.defenses.contract import Pipeline
 from bandprobe.evaluation.bench import Bench
 from bandprobe.models.adapter import predictions
@@ -71,6 +72,11 @@ def check_clean_accuracy(bench: Bench) -> Checked:
         guess = cause or "Check the labels, the class order (--classes) and the normalisation (--mean, --std)."
         verdict = ", which is near chance" if near_chance else ""
         raise InputError(f"Clean accuracy is {accuracy:.0%} on {len(sample)} images{verdict}. {guess} {OVERRIDE}")
+    if accuracy < 0.5 and len(sample) > 2:
+        checked.notes.append(
+            f"Clean accuracy is only {accuracy:.0%}. If that is a surprise, check the labels, the class order and the "
+            "normalisation: every other figure depends on them."
+        )
     if _is_raw_zoo_network(bench):
         checked.notes.append(
             "The model is a bare timm, torchvision or transformers network, and was given pixels in [0, 1]. "
@@ -104,7 +110,7 @@ def _reordered(bench: Bench, predicted: Tensor, labels: Tensor) -> tuple[int, st
     """Whether another one-to-one assignment of the labels to classes scores far better."""
     used = labels.unique()
     columns = torch.cat([used, predicted[predicted >= 0]]).unique()
-    if bench.data.folder_classes and bench.data.class_names is None:
+    if bench.data.folder_classes and "order" not in bench.data.rule:
         # Folders that were matched by name or number can only have been mixed up among themselves.
         own = torch.tensor(sorted(bench.data.folder_classes.values()))
         columns = columns[torch.isin(columns, own)] if (predicted == labels).float().mean() > 0.1 else columns
@@ -122,7 +128,7 @@ def _reordered(bench: Bench, predicted: Tensor, labels: Tensor) -> tuple[int, st
     moves = {int(used[row]): int(columns[to]) for row, to in zip(rows, chosen, strict=True) if convincing[row, to]}
     right = predicted == labels.clone().apply_(lambda label: moves.get(label, label))
     gain = int(right.sum() - (predicted == labels).sum())
-    if gain < max(6, 0.05 * len(labels)):
+    if gain < max(6, 0.05 * len(labels)) or right.float().mean() < 0.5:
         return None
     names = {index: f"folder {name!r}" for name, index in (bench.data.folder_classes or {}).items()}
     examples = ", ".join(f"{names.get(old, f'label {old}')} as class {new}" for old, new in list(moves.items())[:4])

@@ -50,7 +50,7 @@ class Store:
 
     def _changed(self, what: str) -> InputError:
         return InputError(
-            f"{self.folder} holds a run on {what}. Choose another folder, or replace it with --overwrite."
+            f"{self.folder} holds a run on {what}. Choose another, or use --overwrite (overwrite=True in Python)."
         )
 
 

@@ -68,16 +68,16 @@ class Adapter:
 
     def _call(self, inputs: Tensor) -> Tensor:
         if torch.is_grad_enabled():
-            return scores_in(self.model(inputs))
+            return scores_in(self.model(inputs), self.model)
         if not self.needs_autograd:
             try:
-                return scores_in(self.model(inputs))
+                return scores_in(self.model(inputs), self.model)
             except RuntimeError as error:
                 if "does not require grad" not in str(error):
                     raise
                 self.needs_autograd = True  # a purifier that differentiates inside its own forward pass
         with torch.enable_grad():
-            return scores_in(self.model(inputs.detach())).detach()
+            return scores_in(self.model(inputs.detach()), self.model).detach()
 
     def _gives_probabilities(self, images: Tensor, scores: Tensor) -> bool:
         if scores.min() < 0 or scores.max() > 1:

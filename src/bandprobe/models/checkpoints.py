@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from bandprobe.core.errors import InputError, brief
+from bandprobe.core.progress import log
 from bandprobe.models.weights import load_tensors
 
 _HOLDERS = ("state_dict", "model_state_dict", "model", "net", "network", "model_state", "weights")
 _WRAPPERS = ("module", "_orig_mod")
 # Plain data that training scripts store beside the weights.
 _HARMLESS: list[Any] = [
-    argparse.Namespace, np.dtype, np.float64(0).__reduce__()[0],
+    argparse.Namespace, type(Path()), np.dtype, np.float64(0).__reduce__()[0],
     *(type(np.dtype(kind)) for kind in ("float32", "float64", "int64")),
 ]  # fmt: skip
 
@@ -35,6 +36,10 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         with torch.serialization.safe_globals(_HARMLESS), warnings.catch_warnings(action="ignore"):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
+        if "TorchScript" in str(error):
+            raise InputError(
+                f"{path} is a TorchScript program. Load it in a function of your own: --model file.py:function."
+            ) from None
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise InputError(
                 f"{path} holds Python objects, and loading them would run code. "
@@ -111,8 +116,13 @@ def _renamed(state: dict[str, Tensor], wanted: list[str]) -> dict[str, Tensor]:
 
     names = {bare(key): key for key in wanted}
     renamed = {bare(key): value for key, value in state.items()}
-    while not renamed.keys() & names.keys() and len({key.partition(".")[0] for key in renamed}) == 1:
-        if not all("." in key for key in renamed):
-            return state
-        renamed = {key.partition(".")[2]: value for key, value in renamed.items()}
+    first = next(iter(names), "")
+    prefixes = {key.removesuffix(first) for key in renamed if key.endswith(f".{first}")}
+    if first not in renamed and prefixes:
+        prefix = "model." if "model." in prefixes else min(prefixes)
+        if outside := [key for key in renamed if not key.startswith(prefix)]:
+            log.info(
+                "Loaded the weights under %r, and passed over %d others, such as %r.", prefix, len(outside), outside[0]
+            )
+        renamed = {key.removeprefix(prefix): value for key, value in renamed.items() if key.startswith(prefix)}
     return {names.get(key, key): value for key, value in renamed.items()}

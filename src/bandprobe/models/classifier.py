@@ -10,6 +10,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from bandprobe.core.errors import InputError
+from bandprobe.models.checkpoints import last_layer
 
 Model = Callable[..., Any]
 
@@ -53,7 +54,7 @@ class Classifier(nn.Module):
             x = resized(x, self.info.size)
         if x.shape[1] == 1 and self.info.channels:
             x = x.expand(-1, self.info.channels, -1, -1)
-        return scores_in(self.network((x - self.mean) / self.std))
+        return scores_in(self.network((x - self.mean) / self.std), self.network)
 
 
 def resized(x: Tensor, size: Sequence[int]) -> Tensor:
@@ -72,7 +73,7 @@ def info_of(model: Model) -> ModelInfo:
     return info if isinstance(info, ModelInfo) else ModelInfo(getattr(model, "__name__", type(model).__name__))
 
 
-def scores_in(output: Any) -> Tensor:
+def scores_in(output: Any, model: object = None) -> Tensor:
     """The class scores in whatever a model returned: a tensor, an array, a transformers object, a dict or a tuple."""
     if isinstance(output, Tensor):
         return output
@@ -87,8 +88,17 @@ def scores_in(output: Any) -> Tensor:
             return scores_in(*output.values())
         raise InputError(f"The model returns a dict with the keys {list(output)}. Name the class scores 'logits'.")
     if isinstance(output, tuple | list) and output:
-        # A leading scalar is a loss, and a leading feature map is no set of scores.
-        return scores_in(next((item for item in output if getattr(item, "ndim", 0) in (1, 2)), output[0]))
+        if isinstance(output[0], list | float):
+            return torch.tensor(output)
+        # The first item that can be scores: not a loss, a feature map, or the features that enter the last layer.
+        items = [item for item in output if getattr(item, "ndim", 0) in (1, 2)]
+        if len(items) > 1 and isinstance(model, nn.Module) and (head := last_layer(model)):
+            classes, features = head[1].weight.shape[:2]
+            if items[0].shape[-1] == features != classes:
+                items = [item for item in items if item.shape[-1] == classes] or items
+        return scores_in((items or output)[0])
     if hasattr(output, "__array__"):
         return torch.as_tensor(output)
+    if isinstance(output, nn.Module):
+        raise InputError("That builds a model but is not one. Give the model, or a function that takes no arguments.")
     raise InputError(f"The model returns a {type(output).__name__}. It must return one score per class.")

@@ -1,8 +1,10 @@
 """`load_model`: every way of naming a model."""
 
 import copy
+import json
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -48,6 +50,9 @@ def load_model(
     """
     if outputs not in (None, "logits", "probabilities"):
         raise InputError(f"outputs is {quoted(outputs)}. Use 'logits' or 'probabilities'.")
+    if isinstance(model, type) or not (callable(model) or isinstance(model, str | os.PathLike)):
+        what = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise InputError(f"The model is {what}. Give a model that is built, a function on images, or a model's name.")
     checkpoint = read_checkpoint(locate(weights)) if weights is not None else None
     with kept_random_state(), torch.inference_mode(False):
         seed_globals(0)  # a function that builds an untrained network builds the same one each time
@@ -66,7 +71,7 @@ def load_model(
 
 
 def as_model(model: PathLike | Model) -> Model:
-    return model if callable(model) else load_model(model)
+    return model if callable(model) and not isinstance(model, type) else load_model(model)
 
 
 def as_size(size: Any) -> tuple[int, int]:
@@ -189,12 +194,25 @@ def _classes(classes: int | PathLike | Sequence[str], known: int | None) -> dict
     return changes
 
 
-def _names_in(classes: PathLike | Sequence[str]) -> Sequence[str]:
-    if isinstance(classes, Sequence) and not isinstance(classes, str):
-        return classes
+def _names_in(classes: Any) -> Sequence[str]:
+    if isinstance(classes, Mapping):  # class_to_idx or id2label
+        by_name = all(isinstance(index, int) for index in classes.values())
+        names = (
+            {str(index): name for name, index in classes.items()}
+            if by_name
+            else {str(k): v for k, v in classes.items()}
+        )
+        if set(names) != set(map(str, range(len(names)))):
+            raise InputError(
+                "The classes are not numbered 0, 1, 2 and so on. Give a list of names in the model's order."
+            )
+        return [names[str(index)] for index in range(len(names))]
+    if isinstance(classes, Sequence | np.ndarray) and not isinstance(classes, str):
+        return list(classes)
     if isinstance(classes, str) and "," in classes:
         return classes.split(",")
     try:
-        return user_path(classes).read_text(encoding="utf-8-sig").splitlines()
+        text = (path := user_path(classes)).read_text(encoding="utf-8-sig")
+        return _names_in(json.loads(text)) if path.suffix.lower() == ".json" else text.splitlines()
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read the class names ({brief(error)}). Give cat,dog or a UTF-8 text file.") from None

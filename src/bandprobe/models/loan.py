@@ -34,7 +34,10 @@ class Loan:
                 self._remember(module)
                 self.switched |= module.training and not self.keep_mode and isinstance(module, _MODAL)
         if not self.keep_mode:
-            owner.eval()
+            try:
+                owner.eval()
+            except NotImplementedError:
+                self.switched = False  # torch.export fixed the mode when it made the graph
 
     @contextmanager
     def watching(self) -> Iterator[None]:

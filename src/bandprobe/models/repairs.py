@@ -61,7 +61,7 @@ class Repaired(nn.Module):
                 stack.enter_context(torch.enable_grad())
             stack.enter_context(operations)
             if isinstance(self.function, nn.Module):
-                output = scores_in(self.function(images))
+                output = scores_in(self.function(images), self.function)
             else:
                 output = scores_in(self.function(*boundaries.before(self.function, (images,))))
                 output = boundaries.after(self.function, (images,), output)
@@ -79,7 +79,7 @@ class _Operations(TorchFunctionMode):
         super().__init__()
         self.repair, self.evidence = repair, evidence
         self.integers: dict[int, tuple[Tensor, Tensor]] = {}  # integer and boolean results, with what they came from
-        self.squashed: list[tuple[Tensor, Tensor]] = []
+        self.squashed: list[tuple[str, Tensor, Tensor]] = []
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, full_name = kwargs or {}, getattr(func, "__name__", "")
@@ -98,7 +98,7 @@ class _Operations(TorchFunctionMode):
         if not isinstance(result, Tensor) or not isinstance(first, Tensor):
             return result
         if self.repair.unsquash and name in ("softmax", "sigmoid", "expit") and first.ndim <= 2 and not in_place:
-            self.squashed.append((result, first))
+            self.squashed.append((name, result, first))
         return self._through_integers(name, args, result) if self.repair.steps else result
 
     def _through_integers(self, name: str, args: Any, result: Tensor) -> Tensor:
@@ -114,11 +114,11 @@ class _Operations(TorchFunctionMode):
         return result
 
     def unsquashed(self, output: Tensor) -> Tensor:
-        for result, logits in reversed(self.squashed):
+        for name, result, logits in reversed(self.squashed):
             if result.numel() == output.numel() and output.ndim <= 2:
                 same = result.reshape(output.shape).to(output)
                 if torch.equal(same, output) or torch.allclose(same, output.exp(), atol=1e-4):
-                    self.evidence.unsquash.add("softmax" if output.shape[1:].numel() > 1 else "sigmoid")
+                    self.evidence.unsquash.add(name)
                     return logits.reshape(output.shape)
         return output
 

@@ -76,6 +76,10 @@ class Region:
         """The point one step of this length away from the clean image, in a direction given in pixels."""
         return self.project(self.steepest(self.pull_back(direction)) * length)
 
+    def pixel_budget(self) -> float:
+        """The size per pixel value of a perturbation that spreads the budget evenly."""
+        return self.eps if self.linf else self.eps / self.clean.shape[1:].numel() ** 0.5
+
     def leak(self, images: Tensor) -> Tensor:
         """The share of each perturbation's energy that lies outside the band."""
         if self.band is None:

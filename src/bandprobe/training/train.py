@@ -18,7 +18,7 @@ from bandprobe.core.progress import log
 from bandprobe.core.randomness import seed_globals
 from bandprobe.core.registry import build, spec_of
 from bandprobe.data.loading import load_data
-from bandprobe.data.matching import check_range, labels_of, matched
+from bandprobe.data.matching import check_apart, check_range, labels_of, matched
 from bandprobe.data.sources import IndexedData
 from bandprobe.models.adapter import Adapter
 from bandprobe.models.classifier import Classifier, Model
@@ -77,6 +77,7 @@ def train(
         seed_globals(seed % 2**32, [place])
         own = None if model is None else _private(model, place)
         images, classes = _training_data(data, own, size, plan, place)
+        check_apart(images, out)
         tested = None if test is None else load_data(test, size=size)
         shape = tuple(images.peek(1).images.shape[1:])
         recipe_attack = attack if isinstance(attack, Attack) else build(attack or plan.attack, "attack")

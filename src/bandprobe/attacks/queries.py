@@ -1,0 +1,94 @@
+"""The query attacks that started the low-frequency line. Each forward pass is one query."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bandprobe.attacks.problem import Attack, Problem, Walk
+from bandprobe.core.rows import choose, per_row, row_norm
+from bandprobe.threat.dct import dct, idct
+
+STARTING_TRIES = 20
+
+
+@dataclass(frozen=True, repr=False)
+class SimBA(Attack):
+    """Steps along orthonormal directions in a random order. A step that fails is tried the other way once."""
+
+    queries: int
+    step_size: float | None
+    needs_gradients = False
+
+    def run(self, problem: Problem) -> Tensor:
+        region, walk = problem.region, Walk(problem, torch.zeros_like(problem.region.clean))
+        image = region.clean[:1]
+        gains = dct(region.band.apply(idct(torch.ones_like(image)))).abs() if region.band else torch.ones_like(image)
+        allowed = (gains.flatten() >= gains.max() / 2).nonzero()[:, 0]
+        order = allowed[problem.draws.fork("order").uniform(len(allowed)).argsort(1)[:, : self.queries]]
+        walk.state.update(order=order, turn=torch.zeros_like(walk.rows))
+        walk.visit(problem.margin(walk.point))
+
+        for step in range(1, self.queries):
+            if not len(walk):
+                break
+            region, turn = walk.problem.region, walk.state["turn"]
+            index = walk.state["order"].gather(1, turn[:, None] // 2 % order.shape[1])
+            signed = (1 - 2 * (turn[:, None] % 2)).to(image) * self._length(problem, len(allowed))
+            move = torch.zeros_like(walk.point).flatten(1).scatter(1, index, signed).view_as(walk.point)
+            if region.band:
+                move = idct(move) if region.latent else region.band.inside(idct(move))
+            walk.point = region.project(walk.found.point[walk.rows] + move)
+            margin = walk.problem.margin(walk.point, step)
+            walk.state["turn"] = turn + torch.where(margin < walk.found.margin[walk.rows], 2 - turn % 2, 1)
+            walk.visit(margin)
+        return walk.found.point
+
+    def _length(self, problem: Problem, directions: int) -> float:
+        """By default, the step with which the directions that can be tried just spend the budget."""
+        region = problem.region
+        if self.step_size or (region.linf and not region.band):
+            return self.step_size or 2 * region.eps
+        whole = region.pixel_budget() * math.sqrt(region.clean.shape[1:].numel())
+        return whole / math.sqrt(min(directions, max(1, self.queries // 2)))
+
+
+@dataclass(frozen=True, repr=False)
+class Boundary(Attack):
+    """Starts from noise that is misclassified, and takes steps sideways and inwards that keep it so."""
+
+    queries: int
+    needs_gradients = False
+
+    def run(self, problem: Problem) -> Tensor:
+        walk = Walk(problem, torch.zeros_like(problem.region.clean))
+        result = torch.zeros_like(walk.point)
+        walk.state.update(
+            started=torch.zeros_like(walk.rows, dtype=torch.bool), pace=torch.full_like(walk.found.margin, 0.3)
+        )
+        for step in range(self.queries):
+            region, state = walk.problem.region, walk.state
+            noise = walk.problem.draws.fork("boundary", step).normal(*walk.point.shape[1:]).to(walk.point)
+            noise = region.band.apply(noise) if region.band else noise
+            started, pace = state["started"], per_row(state["pace"], noise)
+            length = row_norm(walk.point)
+            aside = walk.point + noise * (pace * length / row_norm(noise))
+            # Far from the image the inward step can be long; a sideways step of p turns the point by about p² / 2.
+            inward = aside / row_norm(aside) * length * (1 - pace**2 / 4)
+            fresh = noise / row_norm(noise) * math.sqrt(noise.shape[1:].numel()) * min(1, (step + 1) / STARTING_TRIES)
+            candidate = (region.clean + choose(started, inward, fresh)).clamp(0, 1)
+            logits = walk.problem.oracle.logits(candidate, walk.problem.draws.fork("model", step))
+            kept = problem.fooled(walk.problem.goal.margin(logits))
+
+            walk.point = choose(kept | ~started, candidate - region.clean, walk.point)
+            # This keeps about a quarter of the steps.
+            state["pace"] = (state["pace"] * torch.where(kept, 1.1, 0.97) ** started).clamp(0.02, 1.0)
+            state["started"] = started | kept
+            size = row_norm(walk.point, torch.inf if region.linf else 2).flatten()
+            result[walk.rows] = walk.point
+            if problem.retire and region.band is None:
+                walk.drop(state["started"] & (size <= region.eps))
+            if not len(walk):
+                break
+        return problem.region.admit(result)
