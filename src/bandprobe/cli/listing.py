@@ -43,6 +43,6 @@ def _models() -> dict[str, str]:
     entries = {}
     for name in shipped_names():
         card = load_tensors(locate(f"builtin:{name}"))[1]["card"]
-        measured = "; ".join(f"{key.replace('_', ' ')} {value:g}" for key, value in card.get("measured", {}).items())
+        measured = "; ".join(f"{key.replace('_', ' ')} {value}" for key, value in card.get("measured", {}).items())
         entries[f"builtin:{name}"] = f"Recipe {card['recipe']}: {measured}."
     return entries | _OTHER_MODELS

@@ -170,6 +170,9 @@ def train(
     limit: o.Limit = None,
     first_label: o.FirstLabel = None,
     test: Annotated[str | None, Option(help="Data to measure on, for the card.", rich_help_panel="Data")] = None,
+    test_eps: Annotated[
+        str | None, Option(help="The budget to measure at, if not --eps.", rich_help_panel="Data")
+    ] = None,
     epochs: Annotated[float | None, Option(help="May be a fraction.")] = None,
     batch_size: Annotated[int | None, Option(min=1)] = None,
     rate: Annotated[float | None, Option(help="The peak learning rate.")] = None,
@@ -196,6 +199,7 @@ def train(
     folder = bp.train(
         plan, images, out, model=network, size=size, epochs=epochs, batch_size=batch_size, rate=rate, threat=threat,
         attack=attack, source=source or None, flip=flip, test=test, seed=seed, device=device, overwrite=overwrite,
+        test_threat=bp.Threat(test_eps, norm, band, strict) if test_eps else None,
     )  # fmt: skip
     print(f"Weights and card: {printable(str(folder))}")
 

@@ -92,13 +92,12 @@ def blind_attacker(sources: Sequence[Subject], attack: Attack, sample: Problem, 
     attack = mim() if isinstance(attack, Auto) else attack
     oracles, notes = [], []
     for source in sources:
-        count = source.pipeline(sample.region.clean[:1], sample.draws[:1]).shape[1]
+        count = source.pipeline.model.classes or source.pipeline.model(sample.region.clean[:1]).shape[1]
         if count != classes and {count, classes} != {1000, 1001}:
             raise InputError(
                 f"A source has {count} classes and the target {classes}. Use models with the same classes."
             )
-        own = replace(sample, goal=Goal((sample.goal.labels + count - classes).clamp_min(0)))
-        gradients = choose_gradients(source, own)
+        gradients = choose_gradients(source, sample)
         oracles.append(gradients.oracle(source))
         _check_gradient(attack, oracles[-1])
         notes += gradients.notes

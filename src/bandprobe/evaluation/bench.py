@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from bandprobe.attacks.problem import Attack, Oracle, Problem
 from bandprobe.core.batching import BatchLimit
 from bandprobe.core.errors import InputError, brief, quoted, suggest
 from bandprobe.core.fingerprints import fingerprint
+from bandprobe.core.memory import reusing_memory
 from bandprobe.core.randomness import Draws
 from bandprobe.core.registry import build
 from bandprobe.data.loading import as_data
@@ -26,7 +27,7 @@ from bandprobe.data.sources import ArrayData, Data, FileData
 from bandprobe.defenses.catalog import as_defenses, split_defenses
 from bandprobe.defenses.contract import Defense, Pipeline
 from bandprobe.evaluation.subject import Subject
-from bandprobe.models.adapter import Adapter, predictions, unwrapped
+from bandprobe.models.adapter import Adapter, unwrapped
 from bandprobe.models.classifier import Model, ModelInfo, info_of
 from bandprobe.models.loading import as_model
 from bandprobe.models.loan import Loan, borrowed, choose_device, placed
@@ -57,12 +58,11 @@ class Bench:
         return Draws.of(self.seed, ids.to(self.device))
 
     def sample(self, threat: Threat) -> Problem:
-        """A small problem to try things on. Its labels are the model's own, so that there is something to break."""
+        """A small problem to try things on, with arbitrary labels."""
         images = self.target.probe
-        draws = self.draws(torch.arange(len(images))).fork("probe")
-        oracle = Oracle(replace(self.target.pipeline, max_draws=4), self.target.limit)
-        labels = predictions(oracle.logits(images, draws)).clamp_min(0)
-        return Problem(Region(threat, images), Goal(labels), oracle, draws)
+        ids = torch.arange(len(images), device=self.device)
+        oracle = Oracle(self.target.pipeline, self.target.limit)
+        return Problem(Region(threat, images), Goal(0 * ids), oracle, self.draws(ids).fork("probe"))
 
     def shard_size(self) -> int:
         """How many images are worked on, and stored, together. The batch size has no say in it."""
@@ -111,7 +111,7 @@ def set_up(
         given = [as_model(each) for each in named]
     place = choose_device(device, given[0])
 
-    with borrowed([*given, *added], place, keep_mode) as loan:
+    with borrowed([*given, *added], place, keep_mode) as loan, reusing_memory():
 
         def pipeline_of(whole: Model, extra: tuple[Defense, ...] = ()) -> Pipeline:
             bare, defenses = split_defenses(unwrapped(whole))

@@ -43,11 +43,12 @@ def choose_gradients(subject: Subject, sample: Problem, assumed: str | None = No
     if seen.bypass:
         candidates.append(replace(base, steps=bool(seen.steps), bridge=True, bypass=True))
 
-    working = [each for each in candidates if _works(subject.view(each), sample[:2])]
+    few = sample[: 1 + subject.limit.size // 32]  # large images come in small batches, and one of them will do
+    working = [each for each in candidates if _works(subject.view(each), few)]
     if working != candidates:
         full = replace(base, steps=bool(seen.steps), bridge=True)
         rescues = [replace(full, finite=True), replace(full, wake=True), None]
-        working += [each for each in rescues if each not in candidates and _works(subject.view(each), sample[:2])][:1]
+        working += [each for each in rescues if each not in candidates and _works(subject.view(each), sample)][:1]
     if not working:
         note = "No gradient could be had from the model, even with repairs, so it was attacked by its scores alone."
         return Gradients([], [note])
@@ -79,7 +80,9 @@ def _margin_left(oracle: Oracle, sample: Problem) -> float:
     trial = replace(
         sample, oracle=replace(oracle, classify=oracle.sketch or oracle.classify, draws=min(oracle.draws, 2))
     )
-    before = trial.margin(torch.zeros_like(sample.region.clean))
+    logits = trial.oracle.logits(sample.region.clean, sample.draws)
+    trial = replace(trial, goal=losses.Goal(logits.argmax(1)))
+    before = trial.goal.margin(logits)
     after = trial.margin(TRIAL.run(replace(trial, retire=False)), "after")
     return float(torch.asinh(after / (before.abs().median() + 1e-12)).nan_to_num(0.0).mean())
 

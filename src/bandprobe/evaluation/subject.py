@@ -79,7 +79,7 @@ class Subject:
         )
 
     def _varies(self) -> bool:
-        images = self.probe[:2]
+        images = self.probe[:1]
         seed_globals(0, [images.device])
         untouched = _random_state(images.device)
         first = self.scores(images, 0)

@@ -30,6 +30,7 @@ class Adapter:
         self.passes: Counter[str] = Counter() if passes is None else passes
         self.like: Tensor | None = like if (like := first_weight(model)).numel() else None
         self.outputs = info_of(model).outputs
+        self.classes: int | None = None  # known after the first call
         self.needs_autograd = False
         self.refused_sizes: set[torch.Size] = set()
 
@@ -45,6 +46,7 @@ class Adapter:
         scores = self.scores(images)
         if self.outputs is None:
             self.outputs = "probabilities" if self._gives_probabilities(images, scores.detach()) else "logits"
+        self.classes = max(2, scores.shape[1])
         return as_logits(scores, self.outputs == "probabilities")
 
     def scores(self, images: Tensor) -> Tensor:

@@ -31,9 +31,9 @@ def command(settings: dict[str, Any], job: Job, size: object) -> str:
 
 
 def measured(
-    folder: Path, job: Job, trainee: Trainee, attacks: bool, test: IndexedData, device: torch.device
-) -> dict[str, float]:
-    """Figures on test data for the weights in `folder`."""
+    folder: Path, job: Job, trainee: Trainee, threat: Threat | None, test: IndexedData, device: torch.device
+) -> dict[str, Any]:
+    """Figures on test data for the weights in `folder`, under attack too if a threat is given."""
     if trainee.architecture["kind"] == "pixelcnn":
         density = Likelihood(folder, any_size=False).density.to(device)
         bits = torch.cat([density.bits_per_dim(batch.images.to(device)) for batch in test.batches(64)])
@@ -41,10 +41,10 @@ def measured(
     model = trainee.classifier or job.model
     assert model is not None
     guarded = model if trainee.classifier else defend(model, denoiser(folder))
-    threat, attack = (job.threat, ATTACK) if attacks else (Threat(0), "noise")
+    budget, attack = (threat, ATTACK) if threat else (Threat(0), "noise")
     result = evaluate(
-        guarded, test, threat, attack=attack, adaptive=False, device=device, checks=False, keep_images=False
+        guarded, test, budget, attack=attack, adaptive=False, device=device, checks=False, keep_images=False
     )
     figures = {"test_images": len(test), "clean_accuracy": round(result.clean_accuracy, 4)}
     name = "accuracy_under_pgd20" if trainee.classifier else "accuracy_under_pgd20_on_the_bare_model"
-    return figures | ({name: round(result.robust_accuracy, 4)} if attacks else {})
+    return figures | ({name: round(result.robust_accuracy, 4), "threat": str(threat)} if threat else {})

@@ -14,6 +14,7 @@ from bandprobe.attacks.problem import Attack
 from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.files import FORMAT, PathLike, claimed_folder, write_json
 from bandprobe.core.fingerprints import fingerprint
+from bandprobe.core.memory import reusing_memory
 from bandprobe.core.progress import log
 from bandprobe.core.randomness import seed_globals
 from bandprobe.core.registry import build, spec_of
@@ -49,6 +50,7 @@ def train(
     source: PathLike | Model | Sequence[PathLike | Model] | None = None,
     flip: bool | None = None,
     test: Any = None,
+    test_threat: Threat | None = None,
     seed: int = 0,
     device: str | torch.device | None = None,
     overwrite: bool = False,
@@ -63,6 +65,7 @@ def train(
         threat, attack, source: for the recipes that attack. The default threat is L-inf 8/255.
         flip: whether to mirror images at random. The default is to mirror colour images only.
         test: data to measure the finished model on, for its card.
+        test_threat: the threat to measure under. The default is the one trained against.
     """
     plan: Recipe = recipe if isinstance(recipe, Recipe) else build(recipe, "recipe")
     if not plan.attacks and any(value is not None for value in (threat, attack, source)):
@@ -73,7 +76,7 @@ def train(
     place = choose_device(device)
     sources: list[Any] = [] if source is None else list(source) if isinstance(source, list | tuple) else [source]
 
-    with borrowed([], place):
+    with borrowed([], place), reusing_memory():
         seed_globals(seed % 2**32, [place])
         own = None if model is None else _private(model, place)
         images, classes = _training_data(data, own, size, plan, place)
@@ -111,8 +114,9 @@ def train(
             _save(folder, job, trainee, card | settings)
             (folder / "checkpoint.safetensors").unlink(missing_ok=True)
             if tested is not None:
-                figures = measured(folder, job, trainee, plan.attacks, tested, place)
-                log.info("Measured: %s", ", ".join(f"{name} {value:g}" for name, value in figures.items()))
+                against = test_threat or (job.threat if plan.attacks else None)
+                figures = measured(folder, job, trainee, against, tested, place)
+                log.info("Measured: %s", ", ".join(f"{name} {value}" for name, value in figures.items()))
                 _save(folder, job, trainee, card | settings | {"test": Path(tested.name).name, "measured": figures})
     return folder
 
