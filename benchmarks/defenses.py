@@ -13,17 +13,14 @@ THREAT = bp.Threat(8 / 255)
 CASES = {
     "pixeldefend": [
         ("standard", "pixeldefend", 100),
-        ("standard", "pixeldefend(adaptive=true)", 50),
-        ("pgd", "pixeldefend", 30),
     ],
-    "denoiser": [("standard", "denoiser", 200)],
-    "post_average": [("standard", "post_average", 100), ("standard", "post_average(approx)", 50)],
+    "denoiser": [("standard", "denoiser", 100)],
+    "post_average": [("standard", "post_average", 50), ("standard", "post_average(approx)", 30)],
     "mixup": [
-        ("mixup", "mixup_inference(ol, POOL)", 100),
-        ("mixup", "mixup_inference(combined, POOL)", 100),
-        ("interpolated", "mixup_inference(ol, POOL, lam=0.6)", 100),
+        ("mixup", "mixup_inference(ol, POOL)", 50),
+        ("mixup", "mixup_inference(combined, POOL)", 50),
+        ("interpolated", "mixup_inference(ol, POOL, lam=0.6)", 50),
     ],
-    "baselines": [("mixup", name, 50) for name in ("gaussian_noise", "rotation", "crop_pad", "crop_resize")],
 }
 DETECTORS = [("standard", "pixelcnn"), ("mixup", "confidence"), ("mixup", "mi_pl(POOL)"), ("mixup", "mi_ol(POOL)")]
 
@@ -42,6 +39,20 @@ def accuracies(cases, test, pool):
             sep="\n  ",
             flush=True,
         )
+
+
+def blind(test, pool):
+    """Attacks on the bare model other than MIM, as the papers used."""
+    cases = [("pgd(20)", ["pixeldefend"], 200), ("deepfool", [None, "post_average", "post_average(approx)"], 50)]
+    for attack, defenses, count in cases:
+        for defense in defenses:
+            data = bp.load_data(test, limit=count)
+            result = bp.evaluate(
+                "builtin:cifar10-standard", data, THREAT, attack=attack, defense=defense, adaptive=False
+            )
+            print(
+                f"{attack}, {defense}, {count} images: {result.clean_accuracy:.1%} clean, {result.robust_accuracy:.1%}"
+            )
 
 
 def detection(test, pool):
@@ -68,7 +79,7 @@ def costs(test, pool):
 
 def main():
     parts = {name: functools.partial(accuracies, cases) for name, cases in CASES.items()}
-    parts.update(detection=detection, costs=costs)
+    parts.update(blind=blind, detection=detection, costs=costs)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--pool", default="cifar10:train", help="CIFAR-10's training split, in any form of --data")

@@ -50,6 +50,7 @@ HIDDEN = {
     "floor in place": (lambda net: nn.Sequential(Apply(lambda x: (x * 255 + 0.5).floor_() / 255), net), "rounds"),
     "bytes": (lambda net: Wrapped(net, lambda x: (x * 255 + 0.5).to(torch.uint8).float() / 255), ""),
     "floor division": (lambda net: Wrapped(net, lambda x: (x + 5e-4) // 1e-3 * 1e-3), "rounds"),
+    "remainder": (lambda net: Wrapped(net, lambda x: x + 5e-4 - (x + 5e-4) % 1e-3), "rounds"),
     "numpy submodule": (lambda net: nn.Sequential(Apply(through_numpy), net), "leaves autograd"),
     "bare numpy": (lambda net: Wrapped(net, lambda x: torch.tensor(np.asarray(x))), "leaves autograd"),
     "numpy in a function": (lambda net: lambda x: net(through_numpy(x)), "leaves autograd"),
@@ -118,6 +119,13 @@ def test_hard_labels_and_a_spent_budget_are_inconclusive(net):
     for result in (bp.evaluate(one_hot, data, THREAT), bp.evaluate(net, data, THREAT, attack="auto(passes=8)")):
         assert result.inconclusive and result.verdict.startswith("Inconclusive")
     assert sum(stage["passes"] for stage in result.summary["stages"]) <= 8 * 8
+
+
+@pytest.mark.parametrize("attack", ["auto", "pgd"])
+def test_scores_that_are_built_to_mislead(attack, net, plain):
+    model = Wrapped(net, after=lambda z: 10 * (z == z.amax(1, keepdim=True)) - 0.01 * z)
+    result = bp.evaluate(model, patterns(32), THREAT, attack=attack)
+    assert result.robust_accuracy <= plain.robust_accuracy + 1 / 32 and "reworks its scores" in result.warnings[0]
 
 
 def test_a_probe_can_be_overridden(net):

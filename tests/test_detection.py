@@ -34,6 +34,9 @@ def test_a_detector_refuses_to_guess(net, data, tmp_path):
     with pytest.raises(bp.InputError, match="at least 99 clean images"):
         detector.calibrate(net, data, 0.01)
     detector.calibrate(net, data).save(tmp_path)
+    for spoilt in (data[0] * 255, data[0] * torch.nan):
+        with pytest.raises(bp.InputError):
+            detector.flag(spoilt)
     with pytest.raises(bp.InputError, match="other weights"):
         bp.load_detector(tmp_path, trained_net(3))
 

@@ -151,7 +151,7 @@ def test_saved_images_stay_in_the_budget_and_reproduce_their_figure(threat, shap
     result = bp.evaluate(net, (x, y), threat, attack="pgd(10)", out=tmp_path, save_images=True)
     saved = bp.load_data(tmp_path / "adversarial").peek(24)
     assert threat.eps / 2 < size_of(saved.images - x, threat.norm).max() <= threat.eps + 1e-6
-    again = bp.evaluate(net, tmp_path / "adversarial", bp.Threat(0), checks=False)
+    again = bp.evaluate(net, tmp_path / "adversarial", bp.Threat(0))
     assert again.clean_accuracy == result.summary["saved_accuracy"] < 1
 
 

@@ -1,7 +1,7 @@
 """`auto`: successive halving over (image, rival class) pairs, then more wherever the evidence asks for it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -36,8 +36,7 @@ class Auto(Attack):
         if campaign.problem.oracle.differentiable:
             _open(campaign)
             for view, oracle in (others or {}).items():
-                attack = GradientAttack(20, Cosine(0.5), (Momentum(0.7),))
-                campaign.attempt(f"steps {view}", attack, campaign.survivors(), draws=2, view=oracle)
+                _try_view(campaign, f"steps {view}", oracle)
             _halve(campaign)
         if campaign.random:
             persist(campaign)
@@ -46,6 +45,17 @@ class Auto(Attack):
         if self.thorough:
             exhaust(campaign)
         return campaign
+
+
+def _try_view(campaign: Campaign, stage: str, view: Oracle) -> None:
+    rows = campaign.survivors()
+    if campaign.random or campaign.allowance is not None or not len(rows):
+        campaign.attempt(stage, GradientAttack(20, Cosine(0.5), (Momentum(0.7),)), rows, draws=2, view=view)
+        return
+    with campaign.charging(stage):
+        _open(own := Campaign(replace(campaign.problem[rows], oracle=view)))
+        _halve(own)
+    campaign.offer(stage, rows, own.found.point)
 
 
 def _open(campaign: Campaign) -> None:

@@ -65,7 +65,9 @@ def _scores(campaign: Campaign, stage: str, rows: Tensor, effort: int) -> Found:
     standing = ~campaign.done[tried]
     result = Found(start, campaign.found.margin[tried])
     queries = 40 if effort == 1 else min(150 * effort, 900)
-    found = campaign.attempt(stage, Square(queries, 0.2), tried[standing], start=start[standing])
+    # A few images leave the batch nearly empty, so each tries several proposals at once.
+    abreast = max(1, min(8, 24 // len(tried)))
+    found = campaign.attempt(stage, Square(queries, 0.2, abreast), tried[standing], start=start[standing])
     result.margin[standing] = found.margin
     return result
 
@@ -90,15 +92,15 @@ def escalate(campaign: Campaign) -> None:
 
 
 def _sweep(campaign: Campaign, challenger: Challenger) -> int:
-    """Twice the effort as last time on half the reach, unless images fell from further out."""
+    """Twice the last effort on half the reach, or less if it gains little, unless images fell from further out."""
     rows = campaign.survivors()
     rows = rows[campaign.distance(rows) < challenger.reach]
     if not len(rows):
         return 0
     distance = campaign.distance(rows)
-    _, broken = challenger.challenge(campaign, rows, challenger.effort)
+    gain, broken = challenger.challenge(campaign, rows, challenger.effort)
     furthest = float(distance[campaign.found.margin[rows] < 0].max()) if broken else 0.0
-    challenger.reach = max(min(challenger.reach, 1.0) / 2, 1.25 * furthest)
+    challenger.reach = max(min(challenger.reach / 2, 0.5, 4 * float(gain.max())), 1.25 * furthest)
     challenger.effort = min(challenger.effort * 2, MAX_EFFORT)
     return broken
 
@@ -126,7 +128,7 @@ def _gradients_mislead(campaign: Campaign, challengers: list[Challenger]) -> boo
         if scatter > ROUGH or broken > 1:
             signs.append(_SIGNS[challenger.stage])
     if signs:
-        campaign.findings.append(f"Gradients mislead on this model: {', and '.join(signs)}. So the search went on.")
+        campaign.findings.append(f"Gradients mislead on this model: {'; '.join(signs)}. So the search went on.")
         reach = max(0.3, *(challenger.reach for challenger in challengers))
         for challenger in challengers:
             challenger.reach = reach

@@ -3,7 +3,7 @@
 import bisect
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ HALVE_AFTER = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 class Square(Attack):
     queries: int
     share: float = 0.8
+    abreast: int = 1  # proposals per image and call, of which the best is kept
     needs_gradients = False
 
     def run(self, problem: Problem) -> Tensor:
@@ -39,18 +40,25 @@ class Square(Attack):
         walk = Walk(problem, pattern)
         walk.state["pattern"] = pattern
 
-        for step in range(self.queries):
-            region = walk.problem.region
-            proposal = walk.state["pattern"]
+        for step in range(0, self.queries, self.abreast):
+            copies = torch.arange(self.abreast if step else 1, device=walk.rows.device)
+            everyone = torch.arange(len(walk), device=walk.rows.device)
+            part, proposal = walk.problem, walk.state["pattern"]
+            if len(copies) > 1:
+                part, proposal = part[everyone.repeat(len(copies))], proposal.repeat(len(copies), 1, 1, 1)
+                part = replace(part, draws=part.draws.split(copies.repeat_interleave(len(walk))))
+            region = part.region
             if step:
                 share = self.share / 2 ** bisect.bisect_left(HALVE_AFTER, step)
                 side = min(max(1, round(math.sqrt(share * height * width))), height, width)
                 propose = _flipped if region.linf else _moved
-                proposal = propose(proposal, side, region.eps, walk.problem.draws.fork("square", step))
+                proposal = propose(proposal, side, region.eps, part.draws.fork("square", step))
             unfiltered = region.band is None or region.latent
-            walk.point = region.project(proposal.clone()) if unfiltered else region.along(proposal, region.eps)
-            margin = walk.problem.margin(walk.point, step)
-            walk.state["pattern"] = choose(margin < walk.found.margin[walk.rows], proposal, walk.state["pattern"])
+            point = region.project(proposal.clone()) if unfiltered else region.along(proposal, region.eps)
+            margin, copy = part.margin(point, step).view(len(copies), -1).min(0)
+            best = copy * len(walk) + everyone if len(copies) > 1 else slice(None)
+            walk.point, better = point[best], margin < walk.found.margin[walk.rows]
+            walk.state["pattern"] = choose(better, proposal[best], walk.state["pattern"])
             walk.visit(margin)
             if not len(walk):
                 break

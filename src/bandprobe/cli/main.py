@@ -86,6 +86,7 @@ def evaluate(
 ) -> None:
     """Attack a model, and report the accuracy that is left."""
     from bandprobe.defenses.catalog import as_defenses
+    from bandprobe.report.wording import is_robustness
 
     # What is cheap to check goes first, so that a slip costs no wait.
     threats = [bp.Threat(each, norm, band, strict) for each in o.budgets(eps, norm)]
@@ -106,6 +107,8 @@ def evaluate(
         overwrite=overwrite,
     )  # fmt: skip
     _finish(result, out)
+    if fail_under is not None and not is_robustness(result.summary):
+        print("The gate was applied to this attack's accuracy, which is not a robustness figure.", file=sys.stderr)
     if fail_under is not None and (result.inconclusive or result.interval[0] < fail_under):
         lower = f"the interval's lower end, {result.interval[0]:.1%}, is below {fail_under:.1%}"
         print(f"Failed: {'the run is inconclusive' if result.inconclusive else lower}.", file=sys.stderr)
@@ -170,9 +173,7 @@ def train(
     limit: o.Limit = None,
     first_label: o.FirstLabel = None,
     test: Annotated[str | None, Option(help="Data to measure on, for the card.", rich_help_panel="Data")] = None,
-    test_eps: Annotated[
-        str | None, Option(help="The budget to measure at, if not --eps.", rich_help_panel="Data")
-    ] = None,
+    test_eps: Annotated[str | None, Option(help="The budget to measure at.", rich_help_panel="Data")] = None,
     epochs: Annotated[float | None, Option(help="May be a fraction.")] = None,
     batch_size: Annotated[int | None, Option(min=1)] = None,
     rate: Annotated[float | None, Option(help="The peak learning rate.")] = None,

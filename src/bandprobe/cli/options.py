@@ -39,7 +39,7 @@ Strict = Annotated[bool, Option("--strict", help="Leak under 0.1% out of the ban
 Sources = Annotated[
     list[str] | None, Option("--source", help="Craft on this model. Repeat for an ensemble.", rich_help_panel=_THREAT)
 ]
-Out = Annotated[Path, Option(help="The folder for the results. The same command resumes it.", rich_help_panel=_RUN)]
+Out = Annotated[Path, Option(help="The folder for the results.", rich_help_panel=_RUN)]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run in that folder.", rich_help_panel=_RUN)]
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, rich_help_panel=_RUN)]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:1. CUDA if there is one.", rich_help_panel=_RUN)]

@@ -19,7 +19,7 @@ from bandprobe.core.rows import slices
 from bandprobe.data.arrays import as_floats, as_images, as_labels
 from bandprobe.data.classes import class_indices
 from bandprobe.data.listing import Listing
-from bandprobe.data.pictures import Framing
+from bandprobe.data.pictures import PREPARED, Framing, opened
 from bandprobe.models.classifier import ModelInfo
 
 
@@ -209,6 +209,11 @@ class FileData(IndexedData):
                     "Give the size that the model needs: --size N (size=N in load_data)."
                 )
         return torch.stack(images), _at(self.labels, positions), _at(self.targets, positions)
+
+    def is_attacked(self) -> bool:
+        """Whether these are the adversarial images that a run saved."""
+        with opened(self.listing.paths[self.selection[0]]) as image:
+            return PREPARED in image.info
 
     def _names(self, positions: np.ndarray) -> list[str]:
         return [self.listing.names[position] for position in positions]

@@ -13,10 +13,11 @@ from bandprobe.core.files import PathLike
 from bandprobe.core.fingerprints import fingerprint
 from bandprobe.core.randomness import Draws
 from bandprobe.core.registry import Count, Fraction, register
+from bandprobe.data.arrays import as_floats, as_images
 from bandprobe.data.loading import load_data
 from bandprobe.data.matching import matched
 from bandprobe.defenses.catalog import PIXELCNN, mixup_inference, split_defenses
-from bandprobe.defenses.contract import Pipeline, checked_batch, draws_for_call
+from bandprobe.defenses.contract import Pipeline, draws_for_call
 from bandprobe.defenses.mixup import MixupInference, Mode, Pool
 from bandprobe.defenses.pixeldefend import PixelDefend
 from bandprobe.models.adapter import Adapter
@@ -54,7 +55,7 @@ class Detector(nn.Module):
         return cls()
 
     def score(self, images: Tensor, seed: int | None = None) -> Tensor:
-        images = checked_batch(images)
+        images = as_floats(as_images(images))
         return self._score(images, draws_for_call(images, seed))
 
     def _score(self, images: Tensor, draws: Draws) -> Tensor:

@@ -84,6 +84,8 @@ def white_box_attacker(subject: Subject, attack: Attack, sample: Problem, assume
             others[f"on {branch.spec}"] = subject.view(gradients.repairs[0], defenses=chain)
     if isinstance(attack, Auto) and len(gradients.repairs) > 1:
         others["with the second-best gradient"] = subject.view(gradients.repairs[1])
+    if gradients.peeled:
+        others["on the last layer's logits"] = subject.view(gradients.peeled)
     return Attacker(attack, oracle, True, others, gradients.notes)
 
 

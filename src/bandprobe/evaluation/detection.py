@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bandprobe.attacks.catalog import mim
 from bandprobe.attacks.evasion import evade
 from bandprobe.attacks.losses import Goal, pick
 from bandprobe.attacks.problem import Attack, Oracle, Problem
@@ -93,14 +94,19 @@ def detect(
             attackers = {
                 name: blind_attacker([bench.target], each, sample, bench.classes) for name, each in recipes.items()
             }
-            knowing = trial.knowing_oracle(sample)
+            gradients = choose_gradients(bench.target, sample)
+            if gradients.peeled:
+                attackers["mim on the last layer's logits"] = Attacker(
+                    mim(), bench.target.view(gradients.peeled), False
+                )
+            knowing = trial.knowing_oracle(gradients.oracle(bench.target))
             with progress_bar("Attacking", len(tested)) as advance:
                 for batch in bench.data.batches(min(100, bench.shard_size())):
                     trial.run(batch, shift, attackers, knowing)
                     advance(len(batch))
             columns = {name: np.concatenate(parts) for name, parts in trial.columns.items()}
             watcher.model = model
-            notes = [*bench.data.notes, *bench.target.notes]
+            notes = [*bench.data.notes, *bench.target.notes, *gradients.notes]
             assert watcher.threshold is not None
             result = Detection(
                 summarise_detection(columns, threat, watcher.threshold, settings, notes), columns, watcher
@@ -115,6 +121,8 @@ def _split(
 ) -> tuple[IndexedData, IndexedData]:
     if calibration is not None:
         held_out = load_data(calibration, model, split="train")
+        if held_out.identity() == data.identity():
+            raise InputError("The calibration data is the test data. Leave it out, and a part will be held out for it.")
         return load_data(data, limit=limit, seed=seed), held_out.subset(held_out.sample(MAX_CALIBRATION_IMAGES, seed))
     if limit is not None and limit < 1:
         raise InputError(f"The limit is {limit}. Give a whole number of 1 or more.")
@@ -153,8 +161,7 @@ class _Trial:
         self.detector.set_threshold(scores, false_positive_rate)
         self.spread = float(scores.std()) + 1e-12
 
-    def knowing_oracle(self, sample: Problem) -> Oracle:
-        oracle = choose_gradients(self.bench.target, sample).oracle(self.bench.target)
+    def knowing_oracle(self, oracle: Oracle) -> Oracle:
         inner = oracle.classify
         assert isinstance(inner, Pipeline)
 

@@ -54,7 +54,7 @@ class Detection:
 def summarise_detection(
     columns: Columns, threat: Threat, threshold: float, settings: dict[str, Any], notes: list[str]
 ) -> dict[str, Any]:
-    names, clean = [*settings["attacks"], ADAPTIVE], columns["clean/score"]
+    names, clean = [key.removesuffix("/score") for key in columns if key.endswith("/score")][1:], columns["clean/score"]
     everything = np.concatenate([columns[f"{name}/score"] for name in ("clean", *names)])
     edges = np.histogram_bin_edges(everything[np.isfinite(everything)], 40)
 

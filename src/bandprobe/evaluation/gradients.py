@@ -22,6 +22,7 @@ class Gradients:
 
     repairs: list[Repair | None]
     notes: list[str] = field(default_factory=list)
+    peeled: Repair | None = None  # for scores that may be built to mislead: a view of the logits behind them
 
     def oracle(self, subject: Subject) -> Oracle:
         return subject.view(self.repairs[0]) if self.repairs else replace(subject.view(None), differentiable=False)
@@ -34,8 +35,9 @@ def choose_gradients(subject: Subject, sample: Problem, assumed: str | None = No
         return Gradients({"exact-gradients": [None], "no-gradients": []}.get(assumed, [forced]))  # type: ignore[arg-type]
 
     seen = Evidence()
+    few = sample[: 1 + subject.limit.size // 32]  # large images come in small batches, and one of them will do
     survey = Repair(steps=True, bridge=True, bypass=True, unsquash=True)
-    _works(subject.view(survey, seen), sample[:1], backward=False)
+    _works(subject.view(survey, seen), few, backward=False)
     base = Repair(bridge=bool(seen.bridge), unsquash=bool(seen.unsquash))
     candidates: list[Repair | None] = [base if base != Repair() else None]
     if seen.steps:
@@ -43,17 +45,20 @@ def choose_gradients(subject: Subject, sample: Problem, assumed: str | None = No
     if seen.bypass:
         candidates.append(replace(base, steps=bool(seen.steps), bridge=True, bypass=True))
 
-    few = sample[: 1 + subject.limit.size // 32]  # large images come in small batches, and one of them will do
     working = [each for each in candidates if _works(subject.view(each), few)]
     if working != candidates:
         full = replace(base, steps=bool(seen.steps), bridge=True)
         rescues = [replace(full, finite=True), replace(full, wake=True), None]
         working += [each for each in rescues if each not in candidates and _works(subject.view(each), sample)][:1]
+    if len(working) > 1:
+        working.sort(key=lambda each: _margin_left(subject.view(each), sample))
+    peeled = replace(base, steps=bool(seen.steps), peel=True)
+    if seen.reshaped_scores and _works(subject.view(peeled), few):
+        note = "The model reworks its scores after its last linear layer, so that layer's logits were attacked too."
+        return Gradients(working or [peeled], [*_described(peeled, seen), note], peeled if working else None)
     if not working:
         note = "No gradient could be had from the model, even with repairs, so it was attacked by its scores alone."
         return Gradients([], [note])
-    if len(working) > 1:
-        working.sort(key=lambda each: _margin_left(subject.view(each), sample))
     return Gradients(working, _described(working[0], seen))
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from bandprobe.core.errors import InputError
 from bandprobe.core.files import PathLike, claimed_folder, write_arrays, write_json, write_table
 from bandprobe.core.fingerprints import fingerprint
+from bandprobe.core.specs import show_pixels
 from bandprobe.report.page import write_report
 from bandprobe.report.wording import figures, html_table, text_table
 
@@ -155,7 +156,10 @@ class Result:
             table.update(label_name=self._named(table["label"]), prediction_name=self._named(table["prediction"]))
         if len(self.curve) > 1:
             table.update(
-                {f"robust_at_{eps:.6g}": row for (eps, _), row in zip(self.curve, self.columns["curve"].T, strict=True)}
+                {
+                    f"robust_at_{show_pixels(eps)}": row
+                    for (eps, _), row in zip(self.curve, self.columns["curve"].T, strict=True)
+                }
             )
         return {name: [_short(value) for value in values.tolist()] for name, values in table.items()}
 

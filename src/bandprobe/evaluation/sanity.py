@@ -12,7 +12,7 @@ from bandprobe.core.errors import InputError
 from bandprobe.core.statistics import wilson_interval
 from bandprobe.data.datasets import DatasetData
 from bandprobe.data.matching import check_range
-from bandprobe.data.sources import Batch, IndexedData
+from bandprobe.data.sources import Batch, FileData, IndexedData
 from bandprobe.defenses.contract import Pipeline
 from bandprobe.evaluation.bench import Bench
 from bandprobe.models.adapter import predictions
@@ -39,6 +39,8 @@ class Checked:
 
 def check_clean_accuracy(bench: Bench) -> Checked:
     data = bench.data
+    if isinstance(data, FileData) and data.is_attacked():
+        return Checked(notes=["These are saved adversarial images, so their clean accuracy is already under attack."])
     count = min(SAMPLE, 6 * bench.shard_size())
     sample = data.read(data.sample(count, 0)) if isinstance(data, IndexedData) else data.peek(count)
     if sample.labels is None:

@@ -102,7 +102,7 @@ class Subject:
             if self.classifier:
                 repair = replace(repair, classifier=submodule(model.model, self.classifier))
             model = model.around(Repaired(model.model, repair, evidence))
-            model.outputs = "logits" if repair.unsquash else model.outputs
+            model.outputs = "logits" if repair.unsquash or repair.peel else model.outputs
             chain = tuple(_repaired(defense, repair, evidence) for defense in chain)
         averaged = int(np.prod([defense.passes for defense in chain if defense.random]))
         draws = max(1, GRADIENT_DRAWS // averaged) if self.random else 1
@@ -152,7 +152,9 @@ def submodule(model: object, path: str) -> nn.Module:
 def _repaired(defense: Defense, repair: Repair, evidence: Evidence) -> Defense:
     if not isinstance(defense, OwnPreprocessor) or defense.backward == "surrogate":
         return defense
-    repaired = OwnPreprocessor(Repaired(defense.function, replace(repair, classifier=None), evidence), defense.spec)
+    repaired = OwnPreprocessor(
+        Repaired(defense.function, replace(repair, classifier=None, peel=False), evidence), defense.spec
+    )
     repaired.random = defense.random
     return repaired
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -27,6 +28,7 @@ class Repair:
     bridge: bool = False  # where a tensor has left autograd, join it to the last one of its shape that had not
     bypass: bool = False  # treat each image-to-image submodule as the identity
     unsquash: bool = False  # read the logits from before a final softmax or sigmoid
+    peel: bool = False  # read the logits from the last linear layer, whatever is done to them afterwards
     finite: bool = False  # zero each operation's NaN gradients before they spread
     wake: bool = False  # turn autograd back on for the layers that run under no_grad
     classifier: nn.Module | None = None  # with `bypass`, everything in front of this submodule is the identity
@@ -40,6 +42,7 @@ class Evidence:
     bridge: set[str] = field(default_factory=set)
     bypass: set[str] = field(default_factory=set)
     unsquash: set[str] = field(default_factory=set)
+    reshaped_scores: bool = False  # the scores keep the last linear layer's prediction, but not its margins
 
 
 class Repaired(nn.Module):
@@ -65,7 +68,7 @@ class Repaired(nn.Module):
             else:
                 output = scores_in(self.function(*boundaries.before(self.function, (images,))))
                 output = boundaries.after(self.function, (images,), output)
-        return operations.unsquashed(output)
+        return operations.peeled(operations.unsquashed(output))
 
 
 def _live(value: object) -> bool:
@@ -79,6 +82,7 @@ class _Operations(TorchFunctionMode):
         super().__init__()
         self.repair, self.evidence = repair, evidence
         self.integers: dict[int, tuple[Tensor, Tensor]] = {}  # integer and boolean results, with what they came from
+        self.last_linear: Tensor | None = None
         self.squashed: list[tuple[str, Tensor, Tensor]] = []
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -97,6 +101,8 @@ class _Operations(TorchFunctionMode):
         result = func(*args, **kwargs)
         if not isinstance(result, Tensor) or not isinstance(first, Tensor):
             return result
+        if name == "linear":
+            self.last_linear = result.clone() if result.ndim == 2 else None
         if self.repair.unsquash and name in ("softmax", "sigmoid", "expit") and first.ndim <= 2 and not in_place:
             self.squashed.append((name, result, first))
         return self._through_integers(name, args, result) if self.repair.steps else result
@@ -113,6 +119,18 @@ class _Operations(TorchFunctionMode):
                 return straight_through(result, source.to(result) / (args[1] if name in ("div", "truediv") else 1))
         return result
 
+    def peeled(self, output: Tensor) -> Tensor:
+        inner = self.last_linear
+        if inner is None or inner.shape != output.shape:
+            return output
+        if inner.shape[1] > 1 and torch.equal(inner.argmax(1).cpu(), output.argmax(1).cpu()):
+            a, b = (
+                F.normalize((each - each.amax(1, keepdim=True)).detach().double().cpu())
+                for each in (inner, output.double())
+            )
+            self.evidence.reshaped_scores |= bool((a - b).norm(dim=1).max() > 0.02)
+        return inner if self.repair.peel else output
+
     def unsquashed(self, output: Tensor) -> Tensor:
         for name, result, logits in reversed(self.squashed):
             if result.numel() == output.numel() and output.ndim <= 2:
@@ -126,6 +144,8 @@ class _Operations(TorchFunctionMode):
 def _smooth_version(name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     if name in _STEPS:
         return args[0] * 1
+    if name in ("remainder", "mod", "fmod"):  # as in x - x % step
+        return args[0] * 0
     if name in _DIVISIONS and (not name.startswith("div") or kwargs.get("rounding_mode")):
         return args[0] / (args[1] if len(args) > 1 else kwargs["other"])
     return None
