@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from bandprobe.attacks.problem import Attack
+from bandprobe.core.memory import release_memory
 from bandprobe.core.progress import progress_bar
 from bandprobe.evaluation.attacker import blind_attacker
 from bandprobe.evaluation.bench import as_attack, as_threat, set_up
@@ -44,5 +45,6 @@ def craft(
                 labels = attacker.oracle.logits(images, draws).argmax(1) if batch.labels is None else batch.labels
                 goal = goals.goal(batch, labels.to(bench.device))
                 crafted.append(attacker.craft(threat, images, goal, draws).images.to(batch.images.device))
+                release_memory()
                 advance(len(batch))
         return torch.cat(crafted)

@@ -18,6 +18,7 @@ from bandprobe.attacks.problem import Attack, Oracle, Problem
 from bandprobe.core.errors import InputError
 from bandprobe.core.files import PathLike, claimed_folder
 from bandprobe.core.fingerprints import fingerprint
+from bandprobe.core.memory import release_memory
 from bandprobe.core.progress import progress_bar
 from bandprobe.core.randomness import Draws, seed_globals
 from bandprobe.core.registry import build, spec_of
@@ -103,6 +104,7 @@ def detect(
             with progress_bar("Attacking", len(tested)) as advance:
                 for batch in bench.data.batches(min(100, bench.shard_size())):
                     trial.run(batch, shift, attackers, knowing)
+                    release_memory()
                     advance(len(batch))
             columns = {name: np.concatenate(parts) for name, parts in trial.columns.items()}
             watcher.model = model

@@ -12,6 +12,7 @@ from bandprobe.attacks.problem import Attack
 from bandprobe.core.errors import InputError
 from bandprobe.core.files import PathLike, claimed_folder
 from bandprobe.core.fingerprints import fingerprint
+from bandprobe.core.memory import release_memory
 from bandprobe.core.progress import log, progress_bar
 from bandprobe.core.registry import spec_of
 from bandprobe.core.version import VERSION
@@ -211,5 +212,6 @@ def _run(runner: ShardRunner, folder: Path | None, save_images: bool, kept: Kept
                 if store:
                     store.save(batch, shard)
             shards.append(shard)
+            release_memory()
             advance(len(batch))
     return shards
