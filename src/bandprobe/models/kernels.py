@@ -23,7 +23,7 @@ WINOGRAD_CHANNELS, WINOGRAD_SIDE = 128, 7
 
 def faster_convolution(layer: nn.Conv2d, shape: torch.Size) -> nn.Module:
     """The layer in the form that is fastest for inputs of this shape."""
-    layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    layer.to(memory_format=torch.channels_last)
     plain = layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
     if not (plain and layer.weight.is_cpu and layer.weight.dtype == torch.float32) or isinstance(layer.padding, str):
         return layer
