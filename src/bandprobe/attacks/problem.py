@@ -12,14 +12,11 @@ from torch import Tensor
 
 from bandprobe.attacks.losses import Goal, Loss
 from bandprobe.core.batching import BatchLimit
+from bandprobe.core.errors import InputError
 from bandprobe.core.randomness import Draws
 from bandprobe.threat.region import Region
 
 View = Callable[[Tensor, slice], Tensor]  # of some images, and which rows they are
-
-
-class NoGradientError(RuntimeError):
-    """The model's output is not connected to its input by autograd."""
 
 
 @dataclass(frozen=True)
@@ -111,12 +108,14 @@ class Problem:
         return parts[0] if len(parts) == 1 else Probe(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def input_gradient(total: Tensor, inputs: Tensor, keep_graph: bool = False) -> Tensor:
+def input_gradient(total: Tensor, inputs: Tensor) -> Tensor:
     gradient = None
     if total.requires_grad:
-        (gradient,) = torch.autograd.grad(total, inputs, retain_graph=keep_graph, allow_unused=True)
+        (gradient,) = torch.autograd.grad(total, inputs, allow_unused=True)
     if gradient is None:
-        raise NoGradientError("the model's output does not depend on its input through autograd")
+        raise InputError(
+            "The model's output has no gradient. Use the attack auto or square, and assume nothing about it."
+        )
     return gradient.contiguous().nan_to_num(0.0, 0.0, 0.0)
 
 
