@@ -16,7 +16,7 @@ from bandprobe.models.loading import load_model
 from bandprobe.report.wording import percent, span, text_table
 from bandprobe.threat.threat import Threat
 
-MODEL, DEFENSE, ATTACK, EPS = "timm/resnet18.a1_in1k", "median(size=3)", "mim(steps=10)", 4 / 255
+MODEL, DEFENSE, ATTACK, EPS = "timm/resnet18.a1_in1k", "median(size=3)", "mim(steps=10)", 1 / 255
 BANDS = {"low band": "low(96)", "no band": None, "high band": "high(96)"}
 PHOTOGRAPHS = ("chelsea", "coffee", "stereo_motorcycle", "astronaut", "rocket", "camera")
 
@@ -40,7 +40,7 @@ def run_demo(out: Path, overwrite: bool) -> str:
         (f"{row['defense']}, {row['band']}", f"{percent(row['accuracy'])} ({span(row['interval'])})") for row in rows
     ]
     return text_table(
-        f"Predictions that survive {ATTACK} at L-inf 4/255, on {len(images)} crops of photographs:", table, []
+        f"Predictions that survive {ATTACK} at {Threat(EPS)}, on {len(images)} crops of photographs:", table, []
     )
 
 

@@ -64,6 +64,8 @@ def comparison(axes: Axes, rows: list[dict[str, Any]]) -> None:
         places = [defenses.index(row["defense"]) + (number - (len(bands) - 1) / 2) * 0.25 for row in own]
         errors = np.abs([np.subtract(row["interval"], row["accuracy"]) for row in own]).T
         axes.bar(places, [row["accuracy"] for row in own], 0.22, yerr=errors, label=band, ecolor="#374151", capsize=3)
+        for place, row in zip(places, own, strict=True):
+            axes.text(place, row["interval"][1] + 0.02, f"{row['accuracy']:.0%}", ha="center")
     axes.set_xticks(range(len(defenses)), defenses)
     axes.legend(loc="upper left")
     _as_percentages(axes)
