@@ -10,7 +10,7 @@ from bandprobe.attacks.campaign import Campaign
 from bandprobe.attacks.escalation import escalate, exhaust, persist
 from bandprobe.attacks.loop import GradientAttack
 from bandprobe.attacks.problem import Attack, Oracle, Problem
-from bandprobe.attacks.stages import Momentum
+from bandprobe.attacks.stages import STEADYING
 from bandprobe.attacks.steppers import Cosine
 
 RIVALS = 9
@@ -50,7 +50,7 @@ class Auto(Attack):
 def _try_view(campaign: Campaign, stage: str, view: Oracle) -> None:
     rows = campaign.survivors()
     if campaign.random or campaign.allowance is not None or not len(rows):
-        campaign.attempt(stage, GradientAttack(20, Cosine(0.5), (Momentum(0.7),)), rows, draws=2, view=view)
+        campaign.attempt(stage, GradientAttack(20, Cosine(0.5), STEADYING), rows, draws=2, view=view)
         return
     with campaign.charging(stage):
         _open(own := Campaign(replace(campaign.problem[rows], oracle=view)))
@@ -60,7 +60,7 @@ def _try_view(campaign: Campaign, stage: str, view: Oracle) -> None:
 
 def _open(campaign: Campaign) -> None:
     """Steps against all classes at once, for as long as they fool a good share. Weak models end here."""
-    stages = (Momentum(0.7),) if campaign.random else ()
+    stages = STEADYING if campaign.random else ()
     for number, (steps, size) in enumerate(((8, 0.7), (20, 0.5)) if campaign.random else ((2, 1.0), (5, 0.6))):
         rows = campaign.survivors()
         attack = GradientAttack(steps, Cosine(size), stages)
@@ -75,8 +75,8 @@ def _halve(campaign: Campaign) -> None:
     rivals = goal[survivors].rivals(campaign.clean_logits[survivors], RIVALS)
     rows, aims, start = survivors.repeat(rivals.shape[1]), rivals.T.flatten(), None
     rounds = RANDOM_ROUNDS if campaign.random else [(*each, 1) for each in ROUNDS]
+    stages = STEADYING if campaign.random else ()
     for number, (steps, size, cut, draws) in enumerate(rounds, 1):
-        stages = (Momentum(0.7),) if campaign.random else ()
         attack = GradientAttack(steps, Cosine(size), stages, losses.margin)
         result = campaign.attempt(f"halving round {number}", attack, rows, aims, start, draws)
         kept = ~campaign.done[rows] & (result.margin - 2 * campaign.spread[rows] < cut * campaign.scale[rows])

@@ -15,7 +15,7 @@ from bandprobe.attacks.campaign import Campaign
 from bandprobe.attacks.loop import GradientAttack
 from bandprobe.attacks.problem import Found
 from bandprobe.attacks.square import Square
-from bandprobe.attacks.stages import Momentum
+from bandprobe.attacks.stages import STEADYING, Momentum
 from bandprobe.attacks.steppers import Adaptive, Cosine
 
 NEAREST, OTHERS = 12, 6  # the sample: the survivors nearest to the boundary, and some from all over
@@ -175,7 +175,7 @@ def persist(campaign: Campaign) -> None:
     for draws in (4, 8, 16):
         rows, before = campaign.survivors(), campaign.expected_survivors()
         rows = rows[campaign.distance(rows) < 0.2]
-        attack = GradientAttack(20, Cosine(0.4), (Momentum(0.7),))
+        attack = GradientAttack(20, Cosine(0.4), STEADYING)
         campaign.attempt("more draws", attack, rows, start=campaign.found.point[rows], draws=draws)
         fall = before - campaign.expected_survivors()
         if fall < max(0.01 * len(campaign.problem), 0.5):

@@ -13,7 +13,7 @@ from bandprobe.attacks.campaign import Campaign
 from bandprobe.attacks.loop import GradientAttack
 from bandprobe.attacks.losses import Goal
 from bandprobe.attacks.problem import Problem
-from bandprobe.attacks.stages import Momentum
+from bandprobe.attacks.stages import STEADYING
 from bandprobe.attacks.steppers import Cosine
 
 # Each try: the weight of the detector's term, the steps, and the first step in eps.
@@ -50,7 +50,5 @@ def evade(problem: Problem, candidates: list[Tensor]) -> Tensor:
     room = ROOM_IF_RANDOM if problem.oracle.random else ROOM
     for weight, steps, size in TRIES:
         loss = functools.partial(_joint_loss, weight=weight, room=room)
-        campaign.attempt(
-            "joint loss", GradientAttack(steps, Cosine(size), (Momentum(0.7),), loss), campaign.survivors()
-        )
+        campaign.attempt("joint loss", GradientAttack(steps, Cosine(size), STEADYING, loss), campaign.survivors())
     return campaign.found.point

@@ -31,6 +31,10 @@ class Momentum:
         return probe._replace(gradient=velocity)
 
 
+# For searches whose gradients are noisy or only a surrogate.
+STEADYING = (Momentum(0.7),)
+
+
 @dataclass(frozen=True)
 class Lookahead:
     """Takes the gradient where the momentum is heading, `size` times eps ahead."""

@@ -45,8 +45,6 @@ class Attacker:
     def craft(self, threat: Threat, clean: Tensor, goal: Goal, draws: Draws, hint: Tensor | None = None) -> Crafted:
         """`hint` holds points crafted on the bare model, which join the candidates."""
         name = spec_of(self.attack)
-        if not len(clean):
-            return Crafted(clean, clean, [], {})
         seed_globals(draws.fork("attack").global_seed(), [clean.device])
         retire = self.white_box and not self.oracle.random
         problem = Problem(Region(threat, clean), goal, self.oracle, draws.fork("attack"), retire)

@@ -7,13 +7,13 @@ import torch
 from bandprobe.attacks import losses
 from bandprobe.attacks.loop import GradientAttack
 from bandprobe.attacks.problem import Oracle, Problem
-from bandprobe.attacks.stages import Momentum
+from bandprobe.attacks.stages import STEADYING
 from bandprobe.attacks.steppers import Cosine
 from bandprobe.core.errors import InputError
 from bandprobe.evaluation.subject import Subject
 from bandprobe.models.repairs import Evidence, Repair
 
-TRIAL = GradientAttack(6, Cosine(0.6), (Momentum(0.7),))
+TRIAL = GradientAttack(6, Cosine(0.6), STEADYING)
 
 
 @dataclass
