@@ -1,6 +1,7 @@
 """`auto` beside AutoAttack (pyautoattack, standard), on the same images in one run, on the CPU.
 
-Passes and time include bandprobe's set-up, probes and judging. AutoAttack runs once, and `auto` with three seeds.
+Passes and time include bandprobe's set-up, probes and judging. AutoAttack and `auto(thorough)` run once, and the
+default `auto` with three seeds.
 """
 
 import argparse
@@ -63,7 +64,6 @@ def timed(name, work, images):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(CASES), default=list(CASES))
-    parser.add_argument("--attack", default="auto")
     parser.add_argument("--seeds", type=int, default=3)
     options, reference = parser.parse_args(), reference_models()
     print(hardware())
@@ -73,10 +73,11 @@ def main():
         problem = (model, *reference.images(data, count), norm, eps)
         print(f"\n{name}, {count} images of {data}, {bp.Threat(eps, norm)}", flush=True)
         theirs, their_time = timed("AutoAttack", functools.partial(with_autoattack, *problem), count)
-        runs = [functools.partial(with_auto, *problem, options.attack, seed) for seed in range(options.seeds)]
+        runs = [functools.partial(with_auto, *problem, "auto", seed) for seed in range(options.seeds)]
         ours, times = zip(*(timed(f"auto, seed {seed}", run, count) for seed, run in enumerate(runs)), strict=True)
         gap, ratio = 100 * (statistics.mean(ours) - theirs), their_time / statistics.mean(times)
         print(f"  auto is {gap:+.2f} points from AutoAttack, in 1/{ratio:.0f} of its time", flush=True)
+        timed("thorough", functools.partial(with_auto, *problem, "auto(thorough)", 0), count)
 
 
 if __name__ == "__main__":

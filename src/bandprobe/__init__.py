@@ -16,12 +16,16 @@ if TYPE_CHECKING:
     from bandprobe.evaluation.evaluate import evaluate
     from bandprobe.evaluation.result import Result
     from bandprobe.models.loading import load_model
+    from bandprobe.profiling.profile import profile
+    from bandprobe.study.results import Study, load_study
+    from bandprobe.study.run import run
     from bandprobe.threat.threat import Threat
     from bandprobe.training.train import train
 
 # Each name is imported on first use, so that `bandprobe --help` does not wait for torch.
 _HOMES = {
     "Result": "evaluation.result",
+    "Study": "study.results",
     "Threat": "threat.threat",
     "build": "core.registry",
     "craft": "evaluation.crafting",
@@ -31,11 +35,14 @@ _HOMES = {
     "load_data": "data.loading",
     "load_detector": "defenses.detectors",
     "load_model": "models.loading",
+    "load_study": "study.results",
+    "profile": "profiling.profile",
+    "run": "study.run",
     "train": "training.train",
 }
 __all__ = [
-    "InputError", "Result", "Threat", "__version__", "build", "craft", "defend", "detect", "evaluate", "load_data",
-    "load_detector", "load_model", "train",
+    "InputError", "Result", "Study", "Threat", "__version__", "build", "craft", "defend", "detect", "evaluate",
+    "load_data", "load_detector", "load_model", "load_study", "profile", "run", "train",
 ]  # fmt: skip
 
 

@@ -18,6 +18,7 @@ RIVALS = 9
 ROUNDS = ((1, 1.0, 0.7), (4, 0.8, 0.2), (15, 0.8, 0.04), (50, 1.5, 0.0))
 # A random model's gradients are noisy, so rounds are longer, average more draws, and drop less.
 RANDOM_ROUNDS = ((5, 1.0, 0.6, 1), (15, 0.5, 0.25, 2), (25, 0.4, 0.0, 4))
+RANDOM_RIVALS_KEPT = (4, 2, 0)
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,6 +30,9 @@ class Auto(Attack):
     def run(self, problem: Problem) -> Tensor:
         return self.pursue(Campaign(problem, self.passes)).found.point
 
+    def estimate(self) -> int:
+        return self.passes or (7000 if self.thorough else 100)
+
     def pursue(self, campaign: Campaign, others: Mapping[str, Oracle] | None = None) -> Campaign:
         """`others` are further views of the model, whose images are judged against the model itself."""
         if campaign.problem.region.eps == 0:
@@ -39,7 +43,7 @@ class Auto(Attack):
                 _try_view(campaign, f"steps {view}", oracle)
             _halve(campaign)
         if campaign.random:
-            persist(campaign)
+            persist(campaign, (others or {}).values())
         else:
             escalate(campaign)
         if self.thorough:
@@ -80,4 +84,8 @@ def _halve(campaign: Campaign) -> None:
         attack = GradientAttack(steps, Cosine(size), stages, losses.margin)
         result = campaign.attempt(f"halving round {number}", attack, rows, aims, start, draws)
         kept = ~campaign.done[rows] & (result.margin - 2 * campaign.spread[rows] < cut * campaign.scale[rows])
+        if campaign.random:
+            # Noise lets most pairs through the cut, so each image also keeps only its most promising rivals.
+            ahead = (rows[:, None] == rows) & (result.margin < result.margin[:, None])
+            kept &= ahead.sum(1) < RANDOM_RIVALS_KEPT[number - 1]
         rows, aims, start = rows[kept], aims[kept], result.point[kept]

@@ -13,6 +13,7 @@ from bandprobe.attacks.problem import Found, Oracle, Problem
 
 # How many draws of a random model judge a candidate. An average over many draws is steadier, and needs fewer.
 CHECK_DRAWS, CHECK_DRAWS_OF_AVERAGE = 8, 2
+CONFIRMING_DRAWS = 24
 
 
 class Search(Protocol):
@@ -82,6 +83,17 @@ class Campaign:
             with self.charging(stage):
                 self._record(stage, rows, self.problem[rows].fork(stage), Found(point, self.found.margin[rows]), False)
 
+    def confirm(self, rows: Tensor | slice = slice(None)) -> None:
+        """Measure a random model's best points afresh, and reopen the images that were only fooled by luck."""
+        oracle = self.problem.oracle
+        draws = CONFIRMING_DRAWS // (4 if oracle.sketch else 1)
+        part = replace(self.problem[rows], oracle=replace(oracle, draws=draws))
+        self.tries["confirming"] += 1
+        with self.charging("probes"):
+            margins = part.margins(self.found.point[rows], f"confirm {self.tries['confirming']}").to(self.spread)
+        self.found.margin[rows], self.spread[rows] = margins.mean(0), margins.std(0)
+        self.done[rows] = self.problem.fooled(margins.amax(0))
+
     def _record(self, stage: str, rows: Tensor, part: Problem, result: Found, measured: bool) -> Found:
         spread = torch.zeros_like(result.margin)
         if not measured:
@@ -105,7 +117,7 @@ class Campaign:
         self.found_by[images[self.found.margin[images] >= 0]] = self.stages.index(stage)
         self.found.point[images], self.found.margin[images] = result.point[best], result.margin[best]
         self.spread[images] = spread[best]
-        self.done = self.problem.fooled(self.found.margin + 3 * self.spread)
+        self.done[images] = self.problem.fooled(self.found.margin + 3 * self.spread)[images]
         return result
 
     @contextmanager

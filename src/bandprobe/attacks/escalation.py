@@ -4,7 +4,7 @@ Every challenger is first tried on a small sample of survivors. How far it lower
 reach, and it is then run on just the images within that reach, with rising effort until it stops breaking any.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from bandprobe.attacks import losses
 from bandprobe.attacks.campaign import Campaign
 from bandprobe.attacks.loop import GradientAttack
-from bandprobe.attacks.problem import Found
+from bandprobe.attacks.problem import Found, Oracle
 from bandprobe.attacks.square import Square
 from bandprobe.attacks.stages import STEADYING, Momentum
 from bandprobe.attacks.steppers import Adaptive, Cosine
@@ -166,19 +166,24 @@ def _search_blindly(campaign: Campaign) -> None:
         campaign.doubt("The model's scores do not respond to small changes, so no search had anything to follow.")
 
 
-def persist(campaign: Campaign) -> None:
+def persist(campaign: Campaign, views: Collection[Oracle]) -> None:
     """For a random model: keep stepping, on ever more draws, until the expected accuracy stops falling."""
     if not campaign.problem.oracle.differentiable:
         campaign.attempt("search by scores", Square(500), campaign.survivors(), draws=4)
         campaign.doubt("The model is random and has no gradient, and noisy scores guide a search poorly.")
         return
+    campaign.confirm()
+    attack = GradientAttack(20, Cosine(0.4), STEADYING, losses.margin)
     for draws in (4, 8, 16):
         rows, before = campaign.survivors(), campaign.expected_survivors()
-        rows = rows[campaign.distance(rows) < 0.2]
-        attack = GradientAttack(20, Cosine(0.4), STEADYING)
-        campaign.attempt("more draws", attack, rows, start=campaign.found.point[rows], draws=draws)
+        if not len(rows := rows[campaign.distance(rows) < 0.2]):
+            return
+        for view in (None, *views):
+            left = rows[~campaign.done[rows]]
+            campaign.attempt("more draws", attack, left, start=campaign.found.point[left], draws=draws, view=view)
+        campaign.confirm(rows)
         fall = before - campaign.expected_survivors()
-        if fall < max(0.01 * len(campaign.problem), 0.5):
+        if fall < max(0.01 * len(campaign.problem), 0.75):
             return
     if fall > max(0.02 * len(campaign.problem), 1.0):
         campaign.doubt("Accuracy was still falling as the attack averaged more draws.")

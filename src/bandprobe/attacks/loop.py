@@ -1,8 +1,9 @@
 """The one gradient loop. Named attacks are recipes of stages and a stepper on it."""
 
 import functools
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -37,7 +38,9 @@ class GradientAttack(Attack):
 
     def run(self, problem: Problem) -> Tensor:
         if self.restarts == 1 and not self.rivals:
-            return self.search(problem).point
+            # One step from the clean image leaves one candidate, which only the judge need look at.
+            alone = self.steps == 1 and not self.random_start
+            return self.search(replace(problem, retire=False) if alone else problem).point
         found = Found.nothing(problem)
         rows = torch.arange(len(problem), device=found.point.device)
         variants = [problem]
@@ -55,6 +58,14 @@ class GradientAttack(Attack):
 
     def cost(self) -> int:
         return 2 * self.steps + 1
+
+    def estimate(self) -> int:
+        gradients = math.prod(getattr(stage, "gradients", 1) for stage in self.stages)
+        return 2 * self.steps * gradients * self.restarts * (self.rivals or 1)
+
+    def starts_at_clean(self) -> bool:
+        """Whether its first probe can be the clean image's, which is the same in every band and budget."""
+        return not self.random_start and not self.rivals
 
     def search(self, problem: Problem, start: Tensor | None = None) -> Found:
         """With `problem.retire` each row's best point; otherwise its last, whose margin is not measured."""
@@ -82,7 +93,7 @@ class GradientAttack(Attack):
                 going_on = walk.visit(probe.margin)
                 if not len(walk):
                     return walk.found
-                probe = Probe(*(part[going_on] for part in probe))
+                probe = probe.rows(going_on)
             walk.point = self.stepper(walk, probe, self.steps)
 
         if not problem.retire:
@@ -91,4 +102,7 @@ class GradientAttack(Attack):
         return walk.found
 
     def _probe(self, walk: Walk, views: tuple[View, ...]) -> Probe:
-        return walk.problem.probe(walk.point, self.loss, walk.step, views)
+        problem = walk.problem
+        if problem.at_clean and not walk.step and not views:
+            return problem.at_clean._replace(gradient=problem.region.pull_back(problem.at_clean.gradient))
+        return problem.probe(walk.point, self.loss, walk.step, views)

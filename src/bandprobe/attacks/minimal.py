@@ -16,6 +16,9 @@ class DeepFool(Attack):
     overshoot: float
     rivals: int
 
+    def estimate(self) -> int:
+        return 2 * self.steps * self.rivals
+
     def run(self, problem: Problem) -> Tensor:
         walk = Walk(problem, torch.zeros_like(problem.region.clean))
         logits = problem.oracle.logits(problem.region.clean, problem.draws.fork("rivals"))
@@ -49,6 +52,9 @@ class CarliniWagner(Attack):
     steps: int
     searches: int
     confidence: float
+
+    def estimate(self) -> int:
+        return 2 * self.steps * self.searches
 
     def run(self, problem: Problem) -> Tensor:
         found, clean = Found.nothing(problem), problem.region.clean

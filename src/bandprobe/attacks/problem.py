@@ -42,22 +42,30 @@ class Probe(NamedTuple):
     margin: Tensor
     gradient: Tensor
 
+    def rows(self, rows: Tensor | slice) -> "Probe":
+        return Probe(*(part[rows] for part in self))
+
 
 @dataclass(frozen=True)
 class Problem:
-    """With `retire`, the model attacked is also the judge, so an attack may drop an image once it is fooled."""
+    """With `retire`, the model attacked is also the judge, so an attack may drop an image once it is fooled.
+
+    `at_clean` is the attack's first probe, at the clean images and in no band, if another run has made it already.
+    """
 
     region: Region
     goal: Goal
     oracle: Oracle
     draws: Draws
     retire: bool = False
+    at_clean: Probe | None = None
 
     def __len__(self) -> int:
         return len(self.region.clean)
 
     def __getitem__(self, rows: Tensor | slice) -> "Problem":
-        return Problem(self.region[rows], self.goal[rows], self.oracle, self.draws[rows], self.retire)
+        at_clean = self.at_clean.rows(rows) if self.at_clean else None
+        return Problem(self.region[rows], self.goal[rows], self.oracle, self.draws[rows], self.retire, at_clean)
 
     def fork(self, *labels: str | int) -> "Problem":
         return replace(self, draws=self.draws.fork(*labels))
@@ -148,6 +156,10 @@ class Attack(ABC):
     @abstractmethod
     def run(self, problem: Problem) -> Tensor:
         """One allowed point per row of the problem."""
+
+    def estimate(self) -> int:
+        """Roughly the model passes per image, if none is fooled early."""
+        return int(getattr(self, "queries", 0))
 
 
 class Walk:

@@ -91,13 +91,13 @@ class _Copies(ABC):
 
 @dataclass(frozen=True)
 class Scales(_Copies):
-    count: int
+    gradients: int
 
     def copies(self, walk: Walk) -> Iterator[View]:
         def dimmed(halvings: int) -> View:
             return lambda images, _: images / 2**halvings
 
-        return map(dimmed, range(self.count))
+        return map(dimmed, range(self.gradients))
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Diversity(_Copies):
 
 @dataclass(frozen=True)
 class Spectra(_Copies):
-    count: int
+    gradients: int
     spread: float
 
     def copies(self, walk: Walk) -> Iterator[View]:
@@ -131,7 +131,7 @@ class Spectra(_Copies):
 
             return view
 
-        return map(rescaled, range(self.count))
+        return map(rescaled, range(self.gradients))
 
 
 @dataclass(frozen=True)
@@ -140,6 +140,10 @@ class VarianceTuning:
 
     samples: int
     reach: float
+
+    @property
+    def gradients(self) -> int:
+        return self.samples + 1
 
     def __call__(self, inner: Gradient, walk: Walk, views: Views) -> Probe:
         radius = self.reach * walk.problem.region.pixel_budget()

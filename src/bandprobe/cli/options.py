@@ -1,7 +1,7 @@
 """The options that several commands share, and their conversion."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -44,6 +44,8 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run in that 
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, rich_help_panel=_RUN)]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:1. CUDA if there is one.", rich_help_panel=_RUN)]
 BatchSize = Annotated[int | None, Option(min=1, help="The most images in one model call.", rich_help_panel=_RUN)]
+GreyBox = Annotated[bool, Option("--grey-box", help="Craft without the defence.", rich_help_panel=_THREAT)]
+Workers = Annotated[int | None, Option(min=1, help="Processes to share the cores or GPUs.", rich_help_panel=_RUN)]
 Checks = Annotated[bool, Option(help="Stop if model and data do not seem to match.", rich_help_panel=_RUN)]
 
 
@@ -62,8 +64,12 @@ def budgets(text: str, norm: str) -> list[float]:
     return values
 
 
+def model_options(weights: str | None, classes: str | None, mean: str | None, std: str | None) -> dict[str, Any]:
+    centre, spread = (None if text is None else numbers(text) for text in (mean, std))
+    return {"weights": weights, "classes": classes, "mean": centre, "std": spread}
+
+
 def model_from(name: str, weights: str | None, classes: str | None, mean: str | None, std: str | None) -> "Classifier":
     from bandprobe.models.loading import load_model
 
-    centre, spread = (None if text is None else numbers(text) for text in (mean, std))
-    return load_model(name, weights=weights, classes=classes, mean=centre, std=spread)
+    return load_model(name, **model_options(weights, classes, mean, std))

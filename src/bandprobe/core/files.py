@@ -2,11 +2,12 @@
 
 import csv
 import io
+import itertools
 import json
 import os
 import shutil
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ FORMAT = 1
 IDENTITY = "run.json"
 # All that any command writes into its output folder. Nothing else there is ever touched.
 OUTPUTS = (
-    "summary.json", "per_image.csv", "report.html", "gallery.npz", "adversarial", "store",
+    "summary.json", "per_image.csv", "report.html", "gallery.npz", "adversarial", "store", "cells.csv", "exported",
     "model.safetensors", "checkpoint.safetensors", "card.json", "detector.safetensors", IDENTITY,
 )  # fmt: skip
 
@@ -36,12 +37,13 @@ def user_path(name: PathLike) -> Path:
     return path
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
+def write_atomically(path: Path, content: bytes | str | Iterator[bytes | str]) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
-            file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+            for part in [content] if isinstance(content, bytes | str) else content:
+                file.write(part.encode(errors="backslashreplace") if isinstance(part, str) else part)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -65,14 +67,29 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def write_table(path: Path, columns: Mapping[str, Sequence[Any]]) -> None:
-    """A CSV in which no text can be taken for a formula, and which spreadsheets open as UTF-8."""
+    write_tables(path, lambda: [columns])
 
-    def inert(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
-    writer = csv.writer(text := io.StringIO(), lineterminator="\r\n")
-    writer.writerows([list(columns), *(map(inert, row) for row in zip(*columns.values(), strict=True))])
-    write_atomically(path, text.getvalue() if text.getvalue().isascii() else "\ufeff" + text.getvalue())
+def write_tables(path: Path, parts: Callable[[], Iterable[Mapping[str, Sequence[Any]]]]) -> None:
+    """One CSV from parts with the same columns. No text can be taken for a formula, and spreadsheets see UTF-8."""
+
+    def texts() -> Iterator[str]:
+        for number, columns in enumerate(parts()):
+            writer = csv.writer(text := io.StringIO(), lineterminator="\r\n")
+            writer.writerows([] if number else [_inert(list(columns))])
+            writer.writerows(zip(*map(_inert, columns.values()), strict=True))
+            yield text.getvalue()
+
+    # Only a file that needs the mark gets it, as it trips up programs that do not expect it.
+    try:
+        write_atomically(path, (text.encode("ascii") for text in texts()))
+    except UnicodeEncodeError:
+        write_atomically(path, itertools.chain(["\ufeff"], texts()))
+
+
+def _inert(cells: Sequence[Any]) -> Sequence[Any]:
+    risky = {cell for cell in set(cells) if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))}
+    return [f"'{cell}" if cell in risky else cell for cell in cells] if risky else cells
 
 
 def write_json(path: Path, value: Any) -> None:

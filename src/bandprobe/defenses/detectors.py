@@ -46,6 +46,11 @@ class Detector(nn.Module):
         """Differentiable, and higher for more suspicious images. `logits` are the model's own on them."""
         raise NotImplementedError
 
+    def outputs(self, inner: Pipeline, images: Tensor, draws: Draws) -> Tensor:
+        """The model's logits, with the score as one more column."""
+        logits = inner(images, draws)
+        return torch.cat([logits, self.statistic(inner, images, logits, draws)[:, None].to(logits)], 1)
+
     def stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The tensors and options from which `restored` makes this detector again."""
         return {}, {}

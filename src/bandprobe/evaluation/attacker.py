@@ -1,6 +1,6 @@
 """The attacker's side of a run, in each of the three settings."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -10,11 +10,11 @@ from bandprobe.attacks.auto import Auto
 from bandprobe.attacks.campaign import Campaign
 from bandprobe.attacks.catalog import mim
 from bandprobe.attacks.losses import Goal
-from bandprobe.attacks.problem import Attack, Oracle, Problem
+from bandprobe.attacks.problem import Attack, Oracle, Probe, Problem
 from bandprobe.core.errors import InputError
 from bandprobe.core.randomness import Draws, seed_globals
 from bandprobe.core.registry import spec_of
-from bandprobe.evaluation.gradients import choose_gradients
+from bandprobe.evaluation.gradients import Gradients
 from bandprobe.evaluation.subject import Subject
 from bandprobe.threat.region import Region
 from bandprobe.threat.threat import Threat
@@ -42,7 +42,15 @@ class Attacker:
     others: dict[str, Oracle] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def craft(self, threat: Threat, clean: Tensor, goal: Goal, draws: Draws, hint: Tensor | None = None) -> Crafted:
+    def craft(
+        self,
+        threat: Threat,
+        clean: Tensor,
+        goal: Goal,
+        draws: Draws,
+        hint: Tensor | None = None,
+        at_clean: Probe | None = None,
+    ) -> Crafted:
         """`hint` holds points crafted on the bare model, which join the candidates."""
         name = spec_of(self.attack)
         seed_globals(draws.fork("attack").global_seed(), [clean.device])
@@ -50,7 +58,7 @@ class Attacker:
         problem = Problem(Region(threat, clean), goal, self.oracle, draws.fork("attack"), retire)
         if not isinstance(self.attack, Auto) and not self.others:
             before = self.oracle.passes.total()
-            point = self.attack.run(problem)
+            point = self.attack.run(replace(problem, at_clean=at_clean))
             spent = {name: self.oracle.passes.total() - before}
             return Crafted(problem.region.render(point), point, [name] * len(clean), spent)
 
@@ -71,8 +79,36 @@ class Attacker:
         return Crafted(images, campaign.found.point, found_by, dict(campaign.spent), campaign.findings, campaign.doubts)
 
 
-def white_box_attacker(subject: Subject, attack: Attack, sample: Problem, assumed: str | None = None) -> Attacker:
-    gradients = choose_gradients(subject, sample, assumed)
+@dataclass(frozen=True)
+class Baselines:
+    """What a defended model is compared with. Without `white_box`, the undefended figure is not wanted."""
+
+    bare: Subject
+    white_box: Attacker | None
+    oblivious: Attacker | None
+
+
+def knowing_attackers(
+    subject: Subject, attack: Attack, targeted: bool, gradients_of: Callable[[Subject], Gradients]
+) -> tuple[Attacker, Baselines | None]:
+    """The white-box attacker, and for `auto` on a defended model also those who do not know the defence."""
+    attacker, bare = white_box_attacker(subject, attack, gradients_of(subject)), subject.bare()
+    if bare is None:
+        return attacker, None
+    bare.find_randomness(None)
+    gradients = gradients_of(bare)
+    undefended = white_box_attacker(bare, Auto(), gradients)
+    has_gradient = undefended.oracle.differentiable
+    if isinstance(attack, Auto) and not targeted:
+        oblivious = Attacker(mim(), undefended.oracle, False) if has_gradient else None
+        return attacker, Baselines(bare, undefended, oblivious)
+    # An attacker who knows the defence is free to ignore it, and so can never do worse than one who does not know.
+    if has_gradient and (attack.needs_gradients or isinstance(attack, Auto)):
+        attacker.others["on the bare model"] = undefended.oracle
+    return attacker, None
+
+
+def white_box_attacker(subject: Subject, attack: Attack, gradients: Gradients) -> Attacker:
     oracle, others = gradients.oracle(subject), {}
     _check_gradient(attack, oracle)
     defenses = subject.pipeline.defenses
@@ -87,17 +123,19 @@ def white_box_attacker(subject: Subject, attack: Attack, sample: Problem, assume
     return Attacker(attack, oracle, True, others, gradients.notes)
 
 
-def blind_attacker(sources: Sequence[Subject], attack: Attack, sample: Problem, classes: int) -> Attacker:
+def blind_attacker(
+    sources: Sequence[Subject], attack: Attack, classes: int, gradients_of: Callable[[Subject], Gradients]
+) -> Attacker:
     """An attacker whose images are judged by another model, or by none. It spends its whole budget."""
     attack = mim() if isinstance(attack, Auto) else attack
     oracles, notes = [], []
     for source in sources:
-        count = source.pipeline.model.classes or source.pipeline.model(sample.region.clean[:1]).shape[1]
+        count = source.pipeline.model.classes or source.pipeline.model(source.probe[:1]).shape[1]
         if count != classes and {count, classes} != {1000, 1001}:
             raise InputError(
                 f"A source has {count} classes and the target {classes}. Use models with the same classes."
             )
-        gradients = choose_gradients(source, sample)
+        gradients = gradients_of(source)
         oracles.append(gradients.oracle(source))
         _check_gradient(attack, oracles[-1])
         notes += gradients.notes

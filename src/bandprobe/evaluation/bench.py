@@ -4,7 +4,7 @@ import inspect
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +26,7 @@ from bandprobe.data.matching import check_range, matched
 from bandprobe.data.sources import ArrayData, Data, FileData
 from bandprobe.defenses.catalog import as_defenses, split_defenses
 from bandprobe.defenses.contract import Defense, Pipeline
+from bandprobe.evaluation.gradients import Gradients, choose_gradients
 from bandprobe.evaluation.subject import Subject
 from bandprobe.models.adapter import Adapter, unwrapped
 from bandprobe.models.classifier import Model, ModelInfo, info_of
@@ -63,6 +64,13 @@ class Bench:
         ids = torch.arange(len(images), device=self.device)
         oracle = Oracle(self.target.pipeline, self.target.limit)
         return Problem(Region(threat, images), Goal(0 * ids), oracle, self.draws(ids).fork("probe"))
+
+    def prober(self, threat: Threat) -> Callable[[Subject], Gradients]:
+        """Finds the best gradient of any subject of this run."""
+        sample = self.sample(threat)
+        return lambda subject: choose_gradients(
+            subject, sample, self.assumed_gradients if subject is self.target else None
+        )
 
     def shard_size(self) -> int:
         """How many images are worked on, and stored, together. The batch size has no say in it."""

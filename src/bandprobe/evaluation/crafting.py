@@ -37,7 +37,7 @@ def craft(
     options = {"seed": seed, "batch_size": batch_size, "device": device, "keep_mode": keep_mode}
     with set_up(first, data, defense=defense, source=others or None, **options) as bench:  # type: ignore[arg-type]
         goals = Targets(targets, bench)
-        attacker = blind_attacker([bench.target, *bench.sources], recipe, bench.sample(threat), bench.classes)
+        attacker = blind_attacker([bench.target, *bench.sources], recipe, bench.classes, bench.prober(threat))
         crafted = []
         with progress_bar("Crafting", bench.data.count) as advance:
             for batch in bench.data.batches(bench.shard_size()):

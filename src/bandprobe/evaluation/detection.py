@@ -1,6 +1,7 @@
 """`detect`: how well a detector tells attacked images from clean ones, also when the attacker knows of it."""
 
 import copy
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -77,7 +78,7 @@ def detect(
         watcher.model = None
         trial = _Trial(bench, watcher.to(bench.device), threat)
         sample = bench.sample(threat)
-        trial.outputs(bench.target.pipeline, sample.region.clean[:1], sample.draws[:1])
+        watcher.outputs(bench.target.pipeline, sample.region.clean[:1], sample.draws[:1])
         shift = check_clean_accuracy(bench).label_shift if checks else 0
         settings = {
             "model": bench.info.name, "defenses": [spec_of(each) for each in bench.target.pipeline.defenses],
@@ -92,10 +93,11 @@ def detect(
             else claimed_folder(out, {"command": "detect", **settings}, overwrite) as folder
         ):
             trial.calibrate(held_out.framed_for(bench.info), false_positive_rate)
-            attackers = {
-                name: blind_attacker([bench.target], each, sample, bench.classes) for name, each in recipes.items()
-            }
             gradients = choose_gradients(bench.target, sample)
+            attackers = {
+                name: blind_attacker([bench.target], each, bench.classes, lambda _: gradients)
+                for name, each in recipes.items()
+            }
             if gradients.peeled:
                 attackers["mim on the last layer's logits"] = Attacker(
                     mim(), bench.target.view(gradients.peeled), False
@@ -143,14 +145,9 @@ class _Trial:
     def __post_init__(self) -> None:
         self.columns: dict[str, list[np.ndarray]] = defaultdict(list)
 
-    def outputs(self, inner: Pipeline, images: Tensor, draws: Draws) -> Tensor:
-        """The logits, with the detector's score as one more column."""
-        logits = inner(images, draws)
-        return torch.cat([logits, self.detector.statistic(inner, images, logits, draws)[:, None].to(logits)], 1)
-
     def judged(self, images: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         seed_globals(draws.global_seed(), [images.device])
-        oracle = Oracle(lambda x, own: self.outputs(self.bench.target.pipeline, x, own), self.bench.target.limit)
+        oracle = Oracle(functools.partial(self.detector.outputs, self.bench.target.pipeline), self.bench.target.limit)
         outputs = oracle.logits(images, draws)
         return predictions(outputs[:, :-1]), outputs[:, -1]
 
@@ -168,7 +165,7 @@ class _Trial:
         assert isinstance(inner, Pipeline)
 
         def classify(images: Tensor, draws: Draws) -> Tensor:
-            outputs = self.outputs(inner, images, draws)
+            outputs = self.detector.outputs(inner, images, draws)
             return torch.cat([outputs[:, :-1], (outputs[:, -1:] - (self.detector.threshold or 0.0)) / self.spread], 1)
 
         return replace(oracle, classify=classify, random=oracle.random or self.detector.random, sketch=None, slack=0.01)

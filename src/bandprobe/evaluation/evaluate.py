@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from bandprobe.attacks.auto import Auto
 from bandprobe.attacks.problem import Attack
 from bandprobe.core.errors import InputError
 from bandprobe.core.files import PathLike, claimed_folder
@@ -19,14 +19,14 @@ from bandprobe.core.version import VERSION
 from bandprobe.data.matching import check_apart
 from bandprobe.data.pictures import MODES
 from bandprobe.data.sources import ArrayData
-from bandprobe.evaluation.attacker import Attacker, blind_attacker, white_box_attacker
+from bandprobe.evaluation.attacker import Attacker, Baselines, blind_attacker, knowing_attackers
 from bandprobe.evaluation.bench import Bench, as_attack, as_threat, set_up
 from bandprobe.evaluation.result import KeptImages, Result
 from bandprobe.evaluation.sanity import Checked, check_clean_accuracy
 from bandprobe.evaluation.saved_images import write_images, write_labels
-from bandprobe.evaluation.shards import Baselines, Shard, ShardRunner
-from bandprobe.evaluation.store import Store
-from bandprobe.evaluation.summary import merged_columns, summarise
+from bandprobe.evaluation.shards import Shard, ShardRunner, merged
+from bandprobe.evaluation.store import Store, content_of
+from bandprobe.evaluation.summary import summarise
 from bandprobe.evaluation.targets import Targets
 from bandprobe.models.classifier import Classifier, info_of
 from bandprobe.threat.threat import Threat
@@ -102,17 +102,17 @@ def evaluate(
             kept = KeptImages(in_memory=isinstance(bench.data, ArrayData) or not keep_images)
             if not keep_images:
                 kept.drop("keep_images was False")
-            shards = _run(runner, folder, save_images, kept)
+            whole = merged(_run(runner, folder, save_images, kept))
 
-            columns = merged_columns(shards)
+            columns = whole.columns
             notes = [*bench.data.notes, *checked.notes, *bench.target.notes, *attacker.notes]
             settings.update(
                 attack=spec_of(attacker.attack), batch_size=bench.target.limit.size, device=str(bench.device)
             )
-            summary = summarise(shards, columns, threats, settings, notes)
+            summary = summarise(whole, threats, settings, notes)
             own_names = bench.data.class_names if "order" in bench.data.rule else None
             names = bench.info.class_names or own_names
-            result = Result(summary, columns, shards[0].gallery, names, kept)
+            result = Result(summary, columns, whole.gallery, names, kept)
             if folder and save_images:
                 write_labels(folder, *(columns[name].tolist() for name in ("id", "name", "label")))
             if folder:
@@ -172,37 +172,26 @@ def _announce_classes(bench: Bench) -> None:
 def _attackers(
     bench: Bench, attack: Attack, threat: Threat, setting: str, goals: Targets
 ) -> tuple[Attacker, Baselines | None]:
-    sample = bench.sample(threat)
-    if setting == "transfer":
-        return blind_attacker(bench.sources, attack, sample, bench.classes), None
-    attacker = (
-        white_box_attacker(bench.target, attack, sample, bench.assumed_gradients) if setting == "white-box" else None
-    )
-    bare = bench.target.bare()
-    if attacker and bare is None:
-        return attacker, None
-    assert bare is not None
-    bare.find_randomness(None)
-    if attacker is None:
-        return blind_attacker([bare], attack, sample, bench.classes), None
-    undefended = white_box_attacker(bare, Auto(), sample)
-    has_gradient = undefended.oracle.differentiable
-    if isinstance(attack, Auto) and not goals.kind:
-        oblivious = blind_attacker([bare], attack, sample, bench.classes) if has_gradient else None
-        return attacker, Baselines(bare, undefended, oblivious)
-    # An attacker who knows the defence is free to ignore it, and so can never do worse than one who does not know.
-    if has_gradient and (attack.needs_gradients or isinstance(attack, Auto)):
-        attacker.others["on the bare model"] = undefended.oracle
-    return attacker, None
+    if setting == "white-box":
+        return knowing_attackers(bench.target, attack, bool(goals.kind), bench.prober(threat))
+    if not (sources := bench.sources):
+        bare = bench.target.bare()
+        assert bare is not None
+        bare.find_randomness(None)
+        sources = [bare]
+    return blind_attacker(sources, attack, bench.classes, bench.prober(threat)), None
 
 
 def _run(runner: ShardRunner, folder: Path | None, save_images: bool, kept: KeptImages) -> list[Shard]:
-    bench, store, shards = runner.bench, None if folder is None else Store(folder), []
-    if store and not bench.target.random:
-        store.confirm_model(bench.target.scores(bench.target.probe[:2]))
+    bench, store, shards = runner.bench, None if folder is None else Store(folder / "store"), []
+    if store and not bench.target.random and not store.fits_model(bench.target.scores(bench.target.probe[:2])):
+        raise _changed(folder, "a model that gives other scores")
     with progress_bar("Attacking", bench.data.count) as advance:
         for batch in bench.data.batches(bench.shard_size()):
-            if shard := store and store.load(batch):
+            first, content = int(batch.ids[0]), content_of(batch) if store else ""
+            if shard := store and store.load(first):
+                if shard.content != content:
+                    raise _changed(folder, "other images or labels")
                 kept.drop("the run was resumed from its folder")
             else:
                 shard, adversarial, rounded = runner.run(batch, save_images)
@@ -210,8 +199,12 @@ def _run(runner: ShardRunner, folder: Path | None, save_images: bool, kept: Kept
                 if folder and rounded is not None:
                     write_images(folder, rounded, batch.ids.tolist(), batch.names)
                 if store:
-                    store.save(batch, shard)
+                    store.save(replace(shard, content=content))
             shards.append(shard)
             release_memory()
             advance(len(batch))
     return shards
+
+
+def _changed(folder: Path | None, what: str) -> InputError:
+    return InputError(f"{folder} holds a run on {what}. Choose another, or use --overwrite (overwrite=True in Python).")

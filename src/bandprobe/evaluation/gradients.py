@@ -1,8 +1,10 @@
 """Finding out whether a pipeline's gradient needs repair, and which repair works best."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from bandprobe.attacks import losses
 from bandprobe.attacks.loop import GradientAttack
@@ -10,6 +12,7 @@ from bandprobe.attacks.problem import Oracle, Problem
 from bandprobe.attacks.stages import STEADYING
 from bandprobe.attacks.steppers import Cosine
 from bandprobe.core.errors import InputError
+from bandprobe.core.rows import slices
 from bandprobe.evaluation.subject import Subject
 from bandprobe.models.repairs import Evidence, Repair
 
@@ -27,6 +30,14 @@ class Gradients:
     def oracle(self, subject: Subject) -> Oracle:
         return subject.view(self.repairs[0]) if self.repairs else replace(subject.view(None), differentiable=False)
 
+    def stored(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> "Gradients":
+        *repairs, peeled = (each and Repair(**each) for each in (*stored["repairs"], stored["peeled"]))
+        return cls(repairs, stored["notes"], peeled)
+
 
 def choose_gradients(subject: Subject, sample: Problem, assumed: str | None = None) -> Gradients:
     """Watch one pass for things that break gradients. If there are any, try each repair on the sample."""
@@ -35,7 +46,7 @@ def choose_gradients(subject: Subject, sample: Problem, assumed: str | None = No
         return Gradients({"exact-gradients": [None], "no-gradients": []}.get(assumed, [forced]))  # type: ignore[arg-type]
 
     seen = Evidence()
-    few = sample[: 1 + subject.limit.size // 32]  # large images come in small batches, and one of them will do
+    few = sample[: 1 + 2**13 // subject.probe.shape[-2:].numel()]  # of large images, one will do
     survey = Repair(steps=True, bridge=True, bypass=True, unsquash=True)
     _works(subject.view(survey, seen), few, backward=False)
     base = Repair(bridge=bool(seen.bridge), unsquash=bool(seen.unsquash))
@@ -64,14 +75,16 @@ def choose_gradients(subject: Subject, sample: Problem, assumed: str | None = No
 
 def _works(oracle: Oracle, sample: Problem, backward: bool = True) -> bool:
     """Whether the gradient exists, is finite and is not zero."""
-    sample = sample[: oracle.limit.size]
-    images = sample.region.clean.detach().requires_grad_()
-    try:
+
+    def gradient_of(rows: slice) -> Tensor:
+        images = sample.region.clean[rows].detach().requires_grad_()
         with torch.enable_grad():
-            logits = (oracle.sketch or oracle.classify)(images, sample.draws)
-            if not backward:
-                return True
-            (gradient,) = torch.autograd.grad(losses.log_odds(logits, sample.goal).sum(), images)
+            logits = (oracle.sketch or oracle.classify)(images, sample.draws[rows])
+            total = losses.log_odds(logits, sample.goal[rows]).sum()
+            return torch.autograd.grad(total, images)[0] if backward else images.detach()
+
+    try:
+        gradient = torch.cat([gradient_of(rows) for rows in slices(len(sample), oracle.limit.size)])
     except InputError:
         raise
     except Exception:

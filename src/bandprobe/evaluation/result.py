@@ -146,22 +146,13 @@ class Result:
 
     def per_image(self) -> dict[str, list[Any]]:
         """The columns of per_image.csv, ready for `pandas.DataFrame`."""
-        wanted = (
-            "id", "name", "label", "target", "clean_prediction", "prediction", "clean", "robust", "reached", "distance",
-            "leak", "found_by", "undefended", "oblivious", "saved",
-        )  # fmt: skip
-        table = {name: self.columns[name] for name in wanted if name in self.columns}
-        table["found_by"] = np.where(table["robust"] < table["clean"], table["found_by"], "")
+        table = image_rows(self.columns)
         if self.class_names:
-            table.update(label_name=self._named(table["label"]), prediction_name=self._named(table["prediction"]))
+            table.update({f"{key}_name": self._named(self.columns[key]).tolist() for key in ("label", "prediction")})
         if len(self.curve) > 1:
-            table.update(
-                {
-                    f"robust_at_{show_pixels(eps)}": row
-                    for (eps, _), row in zip(self.curve, self.columns["curve"].T, strict=True)
-                }
-            )
-        return {name: [_short(value) for value in values.tolist()] for name, values in table.items()}
+            for (eps, _), row in zip(self.curve, self.columns["curve"].T, strict=True):
+                table[f"robust_at_{show_pixels(eps)}"] = _short(row)
+        return table
 
     def _named(self, classes: np.ndarray) -> np.ndarray:
         names = self.class_names or ()
@@ -174,7 +165,18 @@ class Result:
         return html_table(self.verdict, figures(self.summary), self.warnings)
 
 
-def _short(value: Any) -> Any:
-    if not isinstance(value, float):
-        return value
-    return int(value) if value.is_integer() else float(f"{value:.7g}")
+def image_rows(columns: dict[str, np.ndarray]) -> dict[str, list[Any]]:
+    wanted = (
+        "id", "name", "label", "target", "clean_prediction", "prediction", "clean", "robust", "reached", "distance",
+        "leak", "found_by", "undefended", "oblivious", "saved", "clean_score", "score",
+    )  # fmt: skip
+    table = {name: columns[name] for name in wanted if name in columns}
+    table["found_by"] = np.where(table["robust"] < table["clean"], table["found_by"], "")
+    return {name: _short(values) for name, values in table.items()}
+
+
+def _short(values: np.ndarray) -> list[Any]:
+    """Floats to the seven digits that they have, and whole ones without a point."""
+    if values.dtype.kind != "f":
+        return list(values.tolist())
+    return [int(value) if value.is_integer() else float(f"{value:.7g}") for value in values.tolist()]

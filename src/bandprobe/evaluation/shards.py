@@ -13,7 +13,7 @@ from bandprobe.attacks.auto import Auto
 from bandprobe.attacks.losses import Goal
 from bandprobe.core.randomness import Draws
 from bandprobe.data.sources import Batch
-from bandprobe.evaluation.attacker import OBLIVIOUS, Attacker
+from bandprobe.evaluation.attacker import OBLIVIOUS, Attacker, Baselines, Crafted
 from bandprobe.evaluation.bench import Bench
 from bandprobe.evaluation.sanity import Checked
 from bandprobe.evaluation.saved_images import rounded_into_budget
@@ -32,15 +32,20 @@ class Shard:
     columns: dict[str, np.ndarray]
     facts: dict[str, Any]
     gallery: dict[str, np.ndarray] = field(default_factory=dict)
+    content: str = ""  # a fingerprint of the images and labels
 
 
-@dataclass(frozen=True)
-class Baselines:
-    """What a defended model is compared with."""
-
-    bare: Subject
-    white_box: Attacker
-    oblivious: Attacker | None
+def merged(shards: list[Shard]) -> Shard:
+    """Consecutive shards as one."""
+    facts = dict(shards[0].facts)
+    for key in ("findings", "doubts"):
+        facts[key] = list(dict.fromkeys(text for shard in shards for text in shard.facts[key]))
+    for key in ("passes", "stages"):
+        facts[key] = sum((Counter(shard.facts[key]) for shard in shards), Counter[str]())
+    for key in ("seconds", "unreadable"):
+        facts[key] = sum(shard.facts[key] for shard in shards)
+    columns = {name: np.concatenate([shard.columns[name] for shard in shards]) for name in shards[0].columns}
+    return Shard(columns, facts, shards[0].gallery)
 
 
 @dataclass
@@ -135,8 +140,7 @@ class ShardRunner:
             final = threat is self.threats[-1]
             shares = _share(standing.votes, goal.labels) * was_right if not curve else curve[-1].clone()
             if len(rows):
-                own_hint = hint[rows] if hint is not None and final else None
-                crafted = attacker.craft(threat, clean[rows], goal[rows], draws[rows], own_hint)
+                crafted = self._craft(threat, clean, goal, draws, rows, hint if final else None)
                 facts["stages"].update(crafted.passes if final or not downwards else {})
                 facts["findings"] += crafted.findings
                 facts["doubts"] += crafted.doubts
@@ -150,6 +154,11 @@ class ShardRunner:
                 rows = rows[wins == 1] if downwards else rows[wins < 1]
             curve.append(shares)
         return torch.stack(curve[::-1] if downwards else curve, 1)
+
+    def _craft(
+        self, threat: Threat, clean: Tensor, goal: Goal, draws: Draws, rows: Tensor, hint: Tensor | None
+    ) -> Crafted:
+        return self.attacker.craft(threat, clean[rows], goal[rows], draws[rows], None if hint is None else hint[rows])
 
     def _baselines(
         self,
@@ -174,8 +183,9 @@ class ShardRunner:
             return shares, points
 
         bare = self.baselines.bare
-        columns["undefended_clean"] = _share(bare.judge(clean, draws), goal.labels)
-        columns["undefended"], _ = survival(bare, self.baselines.white_box, columns["undefended_clean"] > 0)
+        if self.baselines.white_box:
+            columns["undefended_clean"] = _share(bare.judge(clean, draws), goal.labels)
+            columns["undefended"], _ = survival(bare, self.baselines.white_box, columns["undefended_clean"] > 0)
         if self.baselines.oblivious is None:
             return None
         columns["oblivious"], points = survival(self.bench.target, self.baselines.oblivious, eligible)

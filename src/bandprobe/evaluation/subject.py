@@ -78,6 +78,12 @@ class Subject:
             images, Draws.of(0, torch.arange(len(images), device=images.device))
         )
 
+    def repeatable_scores(self) -> Tensor | None:
+        """Scores on two images, which tell one model from another, unless it draws from entropy of its own."""
+        scores = self.scores(self.probe[:2])
+        repeatable = not self.random or torch.allclose(scores, self.scores(self.probe[:2]), equal_nan=True)
+        return scores if repeatable else None
+
     def _varies(self) -> bool:
         images = self.probe[:1]
         seed_globals(0, [images.device])

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import platform
-from collections import Counter
 from contextlib import suppress
 from typing import Any
 
@@ -18,42 +17,21 @@ from bandprobe.threat.threat import Threat
 Columns = dict[str, np.ndarray]
 
 
-def merged_columns(shards: list[Shard]) -> Columns:
-    return {name: np.concatenate([shard.columns[name] for shard in shards]) for name in shards[0].columns}
-
-
-def summarise(
-    shards: list[Shard], columns: Columns, threats: list[Threat], settings: dict[str, Any], notes: list[str]
-) -> dict[str, Any]:
-    facts = [shard.facts for shard in shards]
-    findings, doubts = (
-        list(dict.fromkeys(text for each in facts for text in each[key])) for key in ("findings", "doubts")
-    )
-    passes, stages = (sum((Counter(each[key]) for each in facts), Counter[str]()) for key in ("passes", "stages"))
-    clean, robust = _mean(columns["clean"]), _mean(columns["robust"])
-    labelled = facts[0]["labelled"]
+def summarise(whole: Shard, threats: list[Threat], settings: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+    columns, facts = whole.columns, whole.facts
     summary = {
         "format": FORMAT,
         "kind": "evaluation",
-        "images": len(columns["id"]),
-        "clean_accuracy": clean,
-        "robust_accuracy": robust,
-        "success_rate": _success_rate(columns),
-        "interval": _rate(columns["robust"])["interval"],
-        "inconclusive": bool(doubts),
-        "labelled": labelled,
+        **rates(columns),
+        "inconclusive": bool(facts["doubts"]),
+        "labelled": facts["labelled"],
         "threat": str(threats[-1]),
-        "warnings": [
-            *(f"Inconclusive: {doubt}" for doubt in doubts),
-            *dict.fromkeys(notes),
-            *findings[:1],
-            *_remarks(columns, labelled, sum(each["unreadable"] for each in facts)),
-        ],
+        "warnings": warnings_of(whole, notes),
         "settings": settings,
         "versions": versions(),
-        "passes": {"forward": passes["forward"], "backward": passes["backward"]},
-        "seconds": round(sum(each["seconds"] for each in facts), 3),
-        "stages": _stages(columns, stages),
+        "passes": {kind: facts["passes"].get(kind, 0) for kind in ("forward", "backward")},
+        "seconds": round(facts["seconds"], 3),
+        "stages": _stages(columns, facts["stages"]),
     }
     if len(threats) > 1:
         summary["curve"] = [
@@ -68,6 +46,25 @@ def summarise(
     if "saved" in columns:
         summary["saved_accuracy"] = _mean(columns["saved"])
     return {"verdict": verdict(summary), **summary}
+
+
+def rates(columns: Columns) -> dict[str, Any]:
+    return {
+        "images": len(columns["clean"]),
+        "clean_accuracy": _mean(columns["clean"]),
+        "robust_accuracy": _mean(columns["robust"]),
+        "success_rate": _success_rate(columns),
+        "interval": _rate(columns["robust"])["interval"],
+    }
+
+
+def warnings_of(whole: Shard, notes: list[str]) -> list[str]:
+    return [
+        *(f"Inconclusive: {doubt}" for doubt in whole.facts["doubts"]),
+        *dict.fromkeys(notes),
+        *whole.facts["findings"][:1],
+        *_remarks(whole.columns, whole.facts["labelled"], whole.facts["unreadable"]),
+    ]
 
 
 def versions() -> dict[str, str]:
@@ -95,7 +92,7 @@ def _success_rate(columns: Columns) -> float:
     return max(0.0, 1 - _mean(columns["robust"]) / _mean(columns["clean"]))
 
 
-def _stages(columns: Columns, passes: Counter[str]) -> list[dict[str, Any]]:
+def _stages(columns: Columns, passes: dict[str, int]) -> list[dict[str, Any]]:
     """What each stage cost, how many images the judge says it broke, and the accuracy left after it."""
     lost, left, stages = (columns["clean"] - columns["robust"]).astype(float), _mean(columns["clean"]), []
     for name, spent in passes.items():

@@ -1,0 +1,1 @@
+"""At which frequencies does a model give way?"""

@@ -1,0 +1,88 @@
+"""The charts of a study and of a profile."""
+
+import itertools
+import textwrap
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator, PercentFormatter
+
+from bandprobe.report.canvas import COLOURS, as_percentages, legend_below, panels
+
+_FAMILIES = ("low", "high", "mid", "random", "resize", "blur")
+
+
+def sweep(figure: Figure, values: dict[str, Any]) -> None:
+    """Each panel has `lines` of (size, rate, lower, upper) and flat `levels` of (rate, lower, upper), by name."""
+    names = list(dict.fromkeys(name for panel in values["panels"] for name in panel["lines"]))
+    colours = dict(zip(_FAMILIES if set(names) <= set(_FAMILIES) else names, itertools.cycle(COLOURS)))
+    grid = panels(figure, len(values["panels"]), values.get("across", 3), 2.9, sharey=True)
+    for axes, panel in zip(grid, values["panels"], strict=True):
+        for name, (rate, lower, upper) in panel["levels"].items():
+            level = axes.axhline(rate, color=colours.get(name, "#111827"), linestyle="--", linewidth=1)
+            if name not in colours:
+                level.set_label(name)
+                axes.axhspan(lower, upper, color="#111827", alpha=0.06, linewidth=0)
+        for name, points in panel["lines"].items():
+            sizes, rates, lowers, uppers = np.transpose(sorted(points))
+            axes.fill_between(sizes, lowers, uppers, color=colours[name], alpha=0.13, linewidth=0)
+            axes.plot(sizes, rates, marker="o", markersize=4, color=colours[name], label=name)
+        ticks = sorted({point[0] for points in panel["lines"].values() for point in points})
+        ticks = ticks[:: 1 + len(ticks) // 9]
+        axes.set(xscale="log", xlabel=panel["axis"], title=textwrap.fill(panel["title"], 100 // min(3, len(grid))))
+        axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+        axes.xaxis.set_minor_locator(NullLocator())
+        as_percentages(axes)
+    grid[0].set_ylabel("Attack success")
+    legend_below(figure, 5 if max(map(len, names)) < 15 else 2)
+
+
+def matrices(figure: Figure, values: dict[str, Any]) -> None:
+    """Sources against targets: rates, or with `relative` their differences from the first column."""
+    rows, columns, relative = values["rows"], values["columns"], values["relative"]
+    across = 2 if len(columns) <= 7 else 1
+    grid = panels(figure, len(values["panels"]), across, 1.5 + 0.3 * len(rows), sharey=True)
+    scale = {"cmap": "RdBu_r", "vmin": -1, "vmax": 1} if relative else {"cmap": "Reds", "vmin": 0, "vmax": 1}
+    for axes, panel in zip(grid, values["panels"], strict=True):
+        rates = np.array(panel["rates"], dtype=float)
+        axes.pcolormesh(np.arange(len(columns)), np.arange(len(rows)), rates, **scale)  # type: ignore[arg-type]
+        for (row, column), rate in np.ndenumerate(rates):
+            text = "" if np.isnan(rate) else f"{rate:+.2f}" if relative else f"{rate:.0%}"
+            ink = "white" if abs(rate) > 0.6 else "black"
+            axes.text(column, row, text, ha="center", va="center", size=9, color=ink)
+        axes.set_xticks(range(len(columns)), map(_cut, columns), rotation=30, ha="right", size=8)
+        axes.set_yticks(range(len(rows)), map(_cut, rows), size=8)
+        axes.set(title=textwrap.fill(panel["title"], 45), ylim=(len(rows) - 0.5, -0.5), xlim=(-0.5, len(columns) - 0.5))
+
+
+def distributions(figure: Figure, values: dict[str, Any]) -> None:
+    axes = figure.add_subplot(xlabel=f"Score of {values['detector']} (higher is more suspicious)", ylabel="Density")
+    for number, (name, found) in enumerate(values["histograms"].items()):
+        density = np.divide(found["counts"], np.diff(found["edges"]) * max(1, sum(found["counts"])))
+        colour = COLOURS[(number - 1) % len(COLOURS)] if number else "#d1d5db"
+        axes.stairs(density, found["edges"], label=name, fill=not number, color=colour, linewidth=1.5)
+    legend_below(figure, 4)
+
+
+def sensitivity_maps(figure: Figure, subjects: list[dict[str, Any]]) -> None:
+    grid = panels(figure, len(subjects), 3, 3, sharey=True)
+    for axes, subject in zip(grid, subjects, strict=True):
+        down, across = subject["heat_map"]["frequencies"]
+        mesh = axes.pcolormesh(across, down, subject["heat_map"]["errors"], cmap="inferno", vmin=0, vmax=1)
+        axes.set(title=textwrap.fill(subject["name"], 34), aspect="equal", xlabel="Cycles per pixel")
+    figure.colorbar(mesh, ax=grid, label="Error rate", format=PercentFormatter(1, decimals=0), shrink=0.9)
+
+
+def gradient_spectra(figure: Figure, subjects: list[dict[str, Any]]) -> None:
+    axes = figure.add_subplot(xlabel="Frequency (cycles per pixel)", ylabel="Energy, relative to white noise")
+    for subject in subjects:
+        axes.semilogy(*subject["gradient_spectrum"], label=subject["name"])
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_locator(NullLocator())
+    axes.axhline(1, color="#9ca3af", linestyle=":", linewidth=1)
+    legend_below(figure, 2)
+
+
+def _cut(label: str) -> str:
+    return label if len(label) <= 30 else f"{label[:14]}…{label[-15:]}"

@@ -1,0 +1,1 @@
+"""Grids of evaluations from one file, on one process or many."""

@@ -1,0 +1,192 @@
+"""What `run` returns: a study's results, read from its folder."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bandprobe.core.errors import InputError, quoted, suggest
+from bandprobe.core.files import FORMAT, PathLike, read_json, user_path, write_json, write_tables
+from bandprobe.core.specs import parse_number
+from bandprobe.core.statistics import Paired, paired_test
+from bandprobe.evaluation.result import image_rows
+from bandprobe.evaluation.shards import Shard
+from bandprobe.evaluation.summary import rates, warnings_of
+from bandprobe.report.page import write_report
+from bandprobe.report.study_tables import study_text
+from bandprobe.study.archive import Archive
+from bandprobe.study.rows import combined, histograms, success_of
+
+if TYPE_CHECKING:
+    import pandas
+
+Entry = dict[str, Any]
+_OPTIONAL = ("target", "reached", "oblivious", "clean_score", "score")
+
+
+class Study:
+    """The cells that a folder holds, finished or not. Select cells by their labels: `band="low(96)", model="Cln"`."""
+
+    def __init__(self, folder: PathLike) -> None:
+        self.folder = user_path(folder).absolute()
+        self.archive = Archive(self.folder)
+        self.index = read_json(self.archive.index)
+        self.entries: list[Entry] = self.index["cells"]
+
+    @property
+    def failures(self) -> list[dict[str, Any]]:
+        """The labels of each cell that failed, with its `failure`."""
+        return [{**entry["labels"], "failure": entry["failure"]} for entry in self.entries if entry["failure"]]
+
+    def cells(self, **labels: Any) -> "pandas.DataFrame":
+        """One row per finished cell, as in cells.csv."""
+        import pandas
+
+        return pandas.DataFrame([_cell_row(entry, shard) for entry, shard in self.finished(self.select(labels))])
+
+    def per_image(self, **labels: Any) -> "pandas.DataFrame":
+        """One row per image and finished cell, as in per_image.csv."""
+        import pandas
+
+        frames = [pandas.DataFrame(table) for table in self._image_tables(self.select(labels))]
+        return pandas.concat(frames, ignore_index=True) if frames else pandas.DataFrame()
+
+    def compare(self, first: Mapping[str, Any], second: Mapping[str, Any], **both: Any) -> Paired:
+        """A paired test of attack success on the same images. Where labels select several cells, their mean counts."""
+        sides = []
+        for labels in (first, second):
+            entries = self.select({**both, **labels})
+            shards = [shard for _, shard in self.finished(entries)]
+            if len(shards) < len(entries):
+                raise InputError("Some of those cells are not finished. Run the study again.")
+            sides.append(shards)
+        if len({shard.columns["name"].tobytes() for side in sides for shard in side}) > 1:
+            raise InputError("Those cells were run on different images. Select cells of one grid.")
+        return paired_test(*(np.mean([success_of(shard.columns) for shard in side], 0) for side in sides))
+
+    def adversarial(self, **labels: Any) -> Tensor:
+        """One cell's images, if the study says `keep_images = true`."""
+        entries = self.select(labels)
+        if len(crafts := {entry["craft"] for entry in entries}) > 1:
+            raise InputError(f"Those labels select {len(entries)} cells. Add labels until one is left.")
+        if not self.archive.cell(entries[0]["key"]).is_sealed() or not (parts := self.archive.all_images(*crafts)):
+            raise InputError("The images were not kept. Set keep_images = true, and run the study again.")
+        return torch.from_numpy(np.concatenate(parts))
+
+    @functools.cached_property
+    def summary(self) -> dict[str, Any]:
+        """What summary.json holds: a row per cell, with seeds averaged."""
+        families: dict[tuple[Any, ...], dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
+        for entry in self.entries:
+            family = tuple(value for key, value in entry["labels"].items() if key not in ("seed", "band"))
+            families[family][entry["labels"]["band"]].append(entry)
+        rows: list[dict[str, Any]] = []
+        for bands in families.values():
+            rows += self._family_rows(bands)
+        finished = sum(len(row["seeds"]) for row in rows)
+        warnings = list(dict.fromkeys(f"{row['model']}: {text}" for row in rows for text in row.pop("warnings")))
+        return {
+            "format": FORMAT, "kind": "study", "title": self.index["title"], "about": self.index["about"],
+            "cells": len(self.entries), "finished": finished, "failures": self.failures, "warnings": warnings,
+            "settings": _described(self.entries), "versions": self.index["versions"], "rows": rows,
+        }  # fmt: skip
+
+    def _family_rows(self, bands: dict[str, list[Entry]]) -> Iterator[dict[str, Any]]:
+        """The rows that differ only in their band, each tested against the one with none."""
+        found = {band: cells for band, entries in bands.items() if (cells := list(self.finished(entries)))}
+        means = {band: combined([shard.columns for _, shard in cells]) for band, cells in found.items()}
+        for band, cells in found.items():
+            entry, columns = cells[0][0], means[band]
+            row = {key: value for key, value in entry["labels"].items() if key != "seed"}
+            row |= {"band_spec": entry["settings"]["band"], **_figures(columns)}
+            row["seeds"] = [float(success_of(shard.columns).mean()) for _, shard in cells]
+            row["inconclusive"] = any(shard.facts["doubts"] for _, shard in cells)
+            notes = (self.archive.probes(entry["key"]) or {}).get("notes", [])
+            row["warnings"] = [text for _, shard in cells for text in warnings_of(shard, notes)]
+            if band != "none" and "none" in means:
+                row["against_no_band"] = paired_test(success_of(columns), success_of(means["none"]))._asdict()
+            if "score" in columns:
+                row["scores"] = {"detector": entry["settings"]["detector"], **histograms(columns)}
+            yield row
+
+    def write(self) -> Path:
+        """Write summary.json, cells.csv, per_image.csv and report.html."""
+        self.write_tables()
+        return self.report()
+
+    def report(self, save: Sequence[str] = ()) -> Path:
+        """Write summary.json and report.html, and the page's charts and tables as svg, pdf, csv or tex."""
+        write_json(self.folder / "summary.json", self.summary)
+        return write_report(self.folder, save)
+
+    def write_tables(self) -> None:
+        cells = [{key: [value] for key, value in _cell_row(*each).items()} for each in self.finished(self.entries)]
+        write_tables(self.folder / "cells.csv", lambda: cells)
+        write_tables(self.folder / "per_image.csv", lambda: self._image_tables(self.entries))
+
+    def select(self, labels: Mapping[str, Any]) -> list[Entry]:
+        entries = self.entries
+        for key, wanted in labels.items():
+            if key not in entries[0]["labels"]:
+                raise InputError(f"Cells have no label {quoted(key)}. {suggest(key, entries[0]['labels'])}")
+            values = list(wanted) if isinstance(wanted, list | tuple) else [wanted]
+            values = [parse_number(each) if key == "eps" and isinstance(each, str) else each for each in values]
+            known = {entry["labels"][key] for entry in entries}
+            for value in set(values) - known:
+                raise InputError(f"No such cell has {key} {quoted(value)}. {suggest(str(value), map(str, known))}")
+            entries = [entry for entry in entries if entry["labels"][key] in values]
+        return entries
+
+    def finished(self, entries: list[Entry]) -> Iterator[tuple[Entry, Shard]]:
+        stores = ((entry, self.archive.cell(entry["key"])) for entry in entries)
+        return ((entry, store.whole()) for entry, store in stores if store.is_sealed())
+
+    def _image_tables(self, entries: list[Entry]) -> Iterator[dict[str, Any]]:
+        targeted = any(entry["labels"]["targets"] != "none" for entry in entries)
+        scored = any(entry["settings"]["detector"] for entry in entries)
+        optional = ["target", "reached"] * targeted + ["clean_score", "score"] * scored
+        for entry, shard in self.finished(entries):
+            table = image_rows(shard.columns)
+            count, common = len(table["id"]), {key: table[key] for key in table if key not in _OPTIONAL}
+            labels = {key: [value] * count for key, value in entry["labels"].items()}
+            yield labels | common | {key: table.get(key, [None] * count) for key in optional}
+
+    def __repr__(self) -> str:
+        return study_text(self.summary)
+
+
+def load_study(folder: PathLike) -> Study:
+    """The results in a folder that `run` wrote to, even if it did not finish."""
+    return Study(folder)
+
+
+def _figures(columns: dict[str, np.ndarray]) -> dict[str, Any]:
+    return {**rates(columns), "attack_success": float(success_of(columns).mean(dtype=np.float64))}
+
+
+def _cell_row(entry: Entry, shard: Shard) -> dict[str, Any]:
+    figures = _figures(shard.columns)
+    figures["lower"], figures["upper"] = figures.pop("interval")
+    cost = {"passes": sum(shard.facts["passes"].values()), "seconds": round(shard.facts["seconds"], 3)}
+    return {**entry["labels"], **figures, "inconclusive": bool(shard.facts["doubts"]), **cost}
+
+
+def _described(entries: list[Entry]) -> dict[str, Any]:
+    """What each of the study's names stands for, and each grid's data."""
+    described: dict[str, Any] = {}
+    for entry in entries:
+        labels, settings = entry["labels"], entry["settings"]
+        shape = " x ".join(map(str, settings["image_shape"]))
+        described[f"data of {labels['grid']}"] = f"{settings['data']} ({shape}){', strict bands' * settings['strict']}"
+        pairs = {"model": [settings["model"]], "defense": settings["defenses"], "attack": [settings["attack"]]}
+        if (draws := settings["judge_draws"]) > 1:
+            key = "defense" if settings["defenses"] else "model"
+            pairs[key] = [*pairs[key], f"scored on {draws} fresh draws"]
+        pairs["source"] = [] if labels["source"] == "grey-box" else settings["sources"]
+        described |= {labels[key]: value for key, value in pairs.items() if value and value != [labels[key]]}
+    return described
