@@ -17,7 +17,9 @@ lint: .venv/.testing
 
 benchmarks: .venv/.testing
 	$(BIN)/pip install -q -e ".[benchmarks]"
+	$(BIN)/python benchmarks/everything.py
 	$(BIN)/python benchmarks/fixed_step.py
+	$(BIN)/python benchmarks/grids.py
 	$(BIN)/python benchmarks/autoattack.py
 
 .venv/.installed: pyproject.toml

@@ -1,14 +1,21 @@
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
+import typer
 from helpers import patterns, save_folder
 
 import bandprobe as bp
+from bandprobe.cli.main import app
+from bandprobe.core.registry import HOMES, components
+from bandprobe.study.cells import cells_of
+from bandprobe.study.design import read_design
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+STUDIES = sorted(ROOT.glob("studies/*.toml")) + sorted(ROOT.glob("studies/small/*.toml"))
 CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 
 
@@ -19,9 +26,11 @@ def examples(page):
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     x, _ = patterns(24, shape=(3, 32, 32), classes=10)
-    name = re.search(r"builtin:[\w-]+", "".join(examples(page)))[0]
+    name = re.search(r"builtin:[\w-]+", page.read_text())[0]
     save_folder(tmp_path / "photos", x, bp.load_model(name)(x).argmax(1), CLASSES)
     (tmp_path / "example.py").write_text("\n".join(examples(page)))
+    for study in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL):
+        (tmp_path / "study.toml").write_text(study)
     monkeypatch.chdir(tmp_path)
     assert "bp" in runpy.run_path("example.py")
 
@@ -30,3 +39,26 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_commands_parse_and_their_specs_build():
+    text = "".join(path.read_text() for path in [*PAGES, *STUDIES]).replace("\\\n", " ")
+    lines = re.findall(
+        r"^(?:#   )?bandprobe ((?:evaluate|profile|detect|train|run|report|list) .*)", text, re.MULTILINE
+    )
+    assert len(lines) > 20
+    for name, *words in (shlex.split(line, comments=True) for line in lines):
+        options = typer.main.get_command(app).commands[name].make_context(name, words).params
+        assert not options.get("band") or bp.build(options["band"], "band")
+
+
+@pytest.mark.parametrize("kind", HOMES)
+def test_every_component_is_in_the_manual(kind):
+    text = "".join(page.read_text() for page in PAGES)
+    assert [name for name in components(kind) if not re.search(rf"[`\"' ]{name}[`(' ]", text)] == []
+
+
+@pytest.mark.parametrize("path", STUDIES, ids=lambda path: str(path.relative_to(ROOT)))
+def test_the_published_studies_expand(path):
+    assert len(cells_of(read_design(path, {})[0])) > 4
+    assert (ROOT / "studies" / "small" / path.name).exists()

@@ -138,9 +138,9 @@ def set_up(
             sources = [_source(pipeline_of(each), probe) for each in given[1:]]
         if isinstance(images, ArrayData | FileData):
             check_range(images.all_labels(), info.classes or 0)
-        target.find_randomness(assumed_random)
-        for each in sources:
-            each.find_randomness(None)
+        for each in (target, *sources):
+            each.find_randomness(assumed_random if each is target else None)
+            each.pixels = (images.count or 0) * probe.shape[-2:].numel()
         if loan.switched:
             target.notes.append("The model was in training mode, so it was run in eval mode. keep_mode=True keeps it.")
         yield Bench(target, images, info, place, loan, int(seed), assumed_gradients, sources)

@@ -16,6 +16,7 @@ from bandprobe.core.randomness import Draws, seed_globals
 from bandprobe.core.registry import spec_of
 from bandprobe.defenses.catalog import OwnPreprocessor
 from bandprobe.defenses.contract import Defense, Pipeline
+from bandprobe.models.accelerated import accelerated
 from bandprobe.models.adapter import Adapter, predictions
 from bandprobe.models.fast import fast_copy
 from bandprobe.models.repairs import Evidence, Repair, Repaired
@@ -33,7 +34,9 @@ class Subject:
     random: bool = False
     judge_draws: int = 1
     notes: list[str] = field(default_factory=list)
+    pixels: int = 0  # in all the images that it will be attacked on, as far as is known
     _fast: tuple[Adapter, float] | None = None
+    _accelerated: tuple[Adapter, float] | None = None
 
     @property
     def limit(self) -> BatchLimit:
@@ -103,7 +106,11 @@ class Subject:
         self._fast = self._fast or fast_copy(self.pipeline.model, self.probe[:2])
         model, slack = self._fast
         chain = tuple(self.pipeline.defenses if defenses is None else defenses)
-        if repair is not None:
+        if repair is None:
+            # Repairs watch every operation, which autocast and a compiler would hide from them.
+            self._accelerated = self._accelerated or accelerated(model, self.probe[:2], self.pixels)
+            model, slack = self._accelerated[0], slack + self._accelerated[1]
+        else:
             evidence = evidence or Evidence()
             if self.classifier:
                 repair = replace(repair, classifier=submodule(model.model, self.classifier))
@@ -122,7 +129,11 @@ class Subject:
             return Subject(
                 Pipeline(Adapter(submodule(model.model, self.classifier), model.limit, model.passes)), self.probe
             )
-        return Subject(Pipeline(model), self.probe, _fast=self._fast) if self.pipeline.defenses else None
+        if not self.pipeline.defenses:
+            return None
+        return Subject(
+            Pipeline(model), self.probe, pixels=self.pixels, _fast=self._fast, _accelerated=self._accelerated
+        )
 
     def check_defenses(self) -> None:
         """Run each defence once, so that one that cannot work fails before any long work."""
