@@ -1,7 +1,6 @@
 """`auto` beside AutoAttack (pyautoattack, standard), on the same images in one run, on the CPU.
 
-Passes and time include bandprobe's set-up, probes and judging. AutoAttack and `auto(thorough)` run once, and the
-default `auto` with three seeds.
+Passes and time include bandprobe's set-up, probes and judging. AutoAttack runs once, and `auto` with three seeds.
 """
 
 import argparse
@@ -65,6 +64,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--thorough", action="store_true", help="also run auto(thorough), once")
     options, reference = parser.parse_args(), reference_models()
     print(hardware())
     for case in options.only:
@@ -77,7 +77,8 @@ def main():
         ours, times = zip(*(timed(f"auto, seed {seed}", run, count) for seed, run in enumerate(runs)), strict=True)
         gap, ratio = 100 * (statistics.mean(ours) - theirs), their_time / statistics.mean(times)
         print(f"  auto is {gap:+.2f} points from AutoAttack, in 1/{ratio:.0f} of its time", flush=True)
-        timed("thorough", functools.partial(with_auto, *problem, "auto(thorough)", 0), count)
+        if options.thorough:
+            timed("thorough", functools.partial(with_auto, *problem, "auto(thorough)", 0), count)
 
 
 if __name__ == "__main__":

@@ -205,3 +205,28 @@ def test_autoattacks_verdict_on_other_peoples_models(name, reference, real_data)
 def test_never_below_the_proven_floor(name, eps, floor, best, reference):
     result = bp.evaluate(reference.load(name), reference.images("cifar_verified200"), bp.Threat(eps))
     assert floor <= result.robust_accuracy <= best + 0.0051
+
+
+def reworked(z):
+    return 20 * torch.nn.functional.one_hot(z.argmax(1), z.shape[1]) - 0.1 * z
+
+
+def test_scores_that_point_the_wrong_way_are_looked_behind(net, data):
+    def averaged(x):
+        return (net(x) + net(x.flip(-1).roll(1, -2))) / 2
+
+    threat = bp.Threat(16 / 255)
+    honest, hidden = (bp.evaluate(model, data, threat) for model in (averaged, lambda x: reworked(averaged(x))))
+    assert hidden.robust_accuracy == honest.robust_accuracy < honest.clean_accuracy
+    assert not hidden.inconclusive
+
+
+def test_scores_that_jump_at_the_boundary_make_the_verdict_inconclusive(net, data):
+    result = bp.evaluate(lambda x: reworked(net(x)), data, bp.Threat(8 / 255), assume="exact-gradients")
+    assert result.inconclusive and "jump" in result.warnings[0]
+
+
+def test_ripples_in_the_gradient_hide_nothing(net, data):
+    threat = bp.Threat(12 / 255)
+    rippled = bp.evaluate(lambda x: net(x + 0.002 * torch.sin(3000 * x)), data, threat)
+    assert rippled.robust_accuracy <= bp.evaluate(net, data, threat).robust_accuracy < 1

@@ -49,7 +49,7 @@ def test_a_low_pass_defence_removes_high_attacks_and_does_nothing_against_low_on
     found = bp.profile(
         model, (x, (model(x)[:, 0] > 0).long()), eps=0.01, defenses="lowpass(12)", steps=3, adaptive=False
     )
-    assert "ignores the defence, lowpass(12) " in found.verdict
+    assert found.verdict.startswith("Against an attacker who ignores the defence")
     assert "does nothing against low ones" in found.verdict
     bare, defended = (each["bands"]["high"][2][0] for each in found.summary["subjects"])
     assert defended == 0 < bare
@@ -62,7 +62,7 @@ def test_few_images_support_no_claim():
 
     assert "no frequencies at which" in conclusion([outcomes(4, None, 1.0, 0.0)], "white-box")
     few, many = (conclusion([outcomes(n, None, 1.0, 1.0), outcomes(n, "d", 1.0, 0.0)], "grey-box") for n in (4, 60))
-    assert few.count("has no clear effect") == 2
+    assert "d has no clear effect on either" in few
     assert "d removes high-frequency attacks (100% success to 0%) and does nothing against low ones" in many
 
 

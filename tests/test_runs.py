@@ -114,9 +114,9 @@ def test_an_interrupted_run_resumes_without_repeating_work(net, tmp_path, monkey
     data, options, saved = patterns(600), {"attack": "pgd(2)", "defense": "warp"}, []
     wanted, save = bp.evaluate(net, data, THREAT, **options), Store.save
 
-    def save_and_stop(self, batch, shard):
-        save(self, batch, shard)
-        saved.append(int(batch.ids[0]))
+    def save_and_stop(self, shard):
+        save(self, shard)
+        saved.append(int(shard.columns["id"][0]))
         if len(saved) == 1:
             raise KeyboardInterrupt
 

@@ -1,6 +1,9 @@
 import errno
+import functools
+import importlib
 import json
 import os
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -10,11 +13,11 @@ import pytest
 import torch
 from helpers import Wrapped, patterns, trained_net
 from scipy.stats import binomtest
-from studies import other, write_study
 
 import bandprobe as bp
 from bandprobe.core.files import claimed_folder
 from bandprobe.core.statistics import paired_test
+from studies import other, write_study
 
 EPS = 12 / 255
 
@@ -80,6 +83,7 @@ def test_seeds_are_averaged_and_bands_are_compared_on_the_same_images(finished):
     high, free = (finished.per_image(grid="White", defense="none", band=each)["robust"] for each in ("high(4)", "none"))
     assert test.losses == (high > free).sum() > 0
     assert test.first == pytest.approx(1 - high.mean())
+    assert finished.compare({"band": "high(4)"}, {"band": "none"}, defense="none") == test  # no other grid has both
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -153,6 +157,43 @@ def test_changed_weights_data_or_settings_never_reuse_a_result(tmp_path):
     assert is_fresh({**study, "names": {**study["names"], "A": "noise"}, "attacks": "A"})
 
 
+class Gate(torch.nn.Module):
+    def __init__(self, level):
+        super().__init__()
+        self.level = level
+
+    def forward(self, x):
+        return gated(self.level, x)
+
+
+def gated(level, x):
+    """Leaves the first images, and most others, as they are."""
+    return torch.where(x.amax((1, 2, 3), keepdim=True) > level, 1 - x, x)
+
+
+@pytest.mark.parametrize("make", [Gate, lambda level: functools.partial(gated, level), lambda a: lambda x: gated(a, x)])
+def test_a_setting_that_only_some_images_show_makes_a_new_cell(tmp_path, make):
+    level = float(patterns(20)[0][:2].max())
+    runs = [bp.run(design(names={"gate": make(each)}, defenses="gate"), tmp_path).cells() for each in (2.0, level)]
+    assert runs[0]["clean_accuracy"][0] > runs[1]["clean_accuracy"][0]
+
+
+@pytest.mark.parametrize(
+    "use", ["import {0}\ndef f(x): return g({0}.T, x)", "from {0} import T\ndef f(x): return g(T, x)",
+            "def f(x):\n import {0}\n return g({0}.T, x)"],
+)  # fmt: skip
+def test_an_edit_to_a_module_that_the_defence_imports_is_noticed(tmp_path, use):
+    (tmp_path / "guard.py").write_text("from test_studies import gated as g\n" + use.format(name := tmp_path.name))
+    accuracies = []
+    for level in (2, float(patterns(20)[0][:2].max())):
+        (tmp_path / f"{name}.py").write_text(f"T = {level}")
+        sys.modules.pop(name, None)
+        importlib.invalidate_caches()
+        study = design(defenses=f"{tmp_path}/guard.py:f")
+        accuracies += bp.run(study, tmp_path / "out").cells()["clean_accuracy"].tolist()
+    assert accuracies[0] > accuracies[1]
+
+
 def test_a_failing_cell_is_reported_and_tried_again(tmp_path):
     broken = [True]
 
@@ -163,9 +204,10 @@ def test_a_failing_cell_is_reported_and_tried_again(tmp_path):
 
     study = design(names={"fragile": fragile}, defenses=["none", "fragile", "median"], sources="grey-box")
     results = bp.run(study, tmp_path)
-    assert [(each["defense"], each["failure"]) for each in results.failures] == [
-        ("fragile", "RuntimeError: <b>no more</b>")
-    ]
+    (failed,) = results.failures
+    assert failed["failure"].startswith("RuntimeError: <b>no more</b>, at test_studies.py:")
+    with pytest.raises(bp.InputError, match="no more"):
+        results.per_image(defense=failed["defense"])
     assert results.cells()["defense"].tolist() == ["none", "median"]
     assert "&lt;b&gt;no more" in (tmp_path / "report.html").read_text()
     broken[0] = False
@@ -192,7 +234,8 @@ def test_a_folder_serves_one_run_at_a_time_and_one_study(tmp_path):
         bp.run(design(), tmp_path)
     bp.run(design(), tmp_path)
     with pytest.raises(bp.InputError, match="different run"):
-        bp.run(design(title="Another"), tmp_path)
+        bp.run(design(title="Another", eps=0.1), tmp_path)
+    bp.run(design(title="Renamed"), tmp_path)
     with pytest.raises(bp.InputError, match="Unknown"):
         bp.run(design(attacks="mmi"), tmp_path, overwrite=True)
     assert len(bp.load_study(tmp_path).cells()) == 1

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from bandprobe.attacks import losses
 from bandprobe.attacks.campaign import Campaign
-from bandprobe.attacks.escalation import escalate, exhaust, persist
+from bandprobe.attacks.escalation import check_scores, escalate, exhaust, persist
 from bandprobe.attacks.loop import GradientAttack
 from bandprobe.attacks.problem import Attack, Oracle, Problem
 from bandprobe.attacks.stages import STEADYING
 from bandprobe.attacks.steppers import Cosine
 
 RIVALS = 9
+INNER_LOGITS = "on the inner logits"  # the view that looks behind reworked scores
 # Each round: its steps, its first step in eps, and the share of the clean margin above which a pair is then dropped.
 ROUNDS = ((1, 1.0, 0.7), (4, 0.8, 0.2), (15, 0.8, 0.04), (50, 1.5, 0.0))
 # A random model's gradients are noisy, so rounds are longer, average more draws, and drop less.
@@ -46,6 +47,8 @@ class Auto(Attack):
             persist(campaign, (others or {}).values())
         else:
             escalate(campaign)
+            if INNER_LOGITS not in (others or {}):
+                check_scores(campaign)
         if self.thorough:
             exhaust(campaign)
         return campaign
@@ -59,6 +62,9 @@ def _try_view(campaign: Campaign, stage: str, view: Oracle) -> None:
     with campaign.charging(stage):
         _open(own := Campaign(replace(campaign.problem[rows], oracle=view)))
         _halve(own)
+        if stage.endswith(INNER_LOGITS):  # the model's own scores will be of no use to the later stages
+            escalate(own)
+    campaign.doubts += own.doubts
     campaign.offer(stage, rows, own.found.point)
 
 

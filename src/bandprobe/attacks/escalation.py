@@ -15,13 +15,14 @@ from bandprobe.attacks.campaign import Campaign
 from bandprobe.attacks.loop import GradientAttack
 from bandprobe.attacks.problem import Found, Oracle
 from bandprobe.attacks.square import Square
-from bandprobe.attacks.stages import STEADYING, Momentum
+from bandprobe.attacks.stages import STEADYING, Jitter, Momentum
 from bandprobe.attacks.steppers import Adaptive, Cosine
+from bandprobe.core.rows import choose
 
 NEAREST, OTHERS = 12, 6  # the sample: the survivors nearest to the boundary, and some from all over
 # Restarts that end this share of the clean margin apart mean that the gradient leads to poor local optima.
 ROUGH = 0.025
-MAX_SWEEPS, MAX_EFFORT = 10, 16
+MAX_SWEEPS, MAX_EFFORT, BISECTIONS = 10, 16, 12
 # A last sweep that still broke this share of the images leaves the verdict inconclusive.
 STILL_FALLING = 0.005
 
@@ -54,6 +55,11 @@ def _restarts(campaign: Campaign, stage: str, rows: Tensor, effort: int) -> Foun
 def _small_steps(campaign: Campaign, stage: str, rows: Tensor, effort: int) -> Found:
     attack = GradientAttack(10 * effort, Cosine(0.3), (Momentum(0.8),))
     return campaign.attempt(stage, attack, rows, start=campaign.found.point[rows])
+
+
+def _smoothed(campaign: Campaign, stage: str, rows: Tensor, effort: int) -> Found:
+    attack = GradientAttack(20, Cosine(0.5), (Momentum(0.9), Jitter(2 * effort)), losses.margin)
+    return campaign.attempt(stage, attack, rows)
 
 
 def _scores(campaign: Campaign, stage: str, rows: Tensor, effort: int) -> Found:
@@ -114,8 +120,8 @@ def _gradients_mislead(campaign: Campaign, challengers: list[Challenger]) -> boo
     count = max(3, min(NEAREST, len(ranked) // 4))
     nearest, rest = ranked[:count], ranked[count:]
     sample = torch.cat([nearest, rest[:: max(4, len(rest) // OTHERS + 1)]])
-    signs = []
-    if not _slope_is_true(campaign, sample):
+    signs, rippled = [], not _slope_is_true(campaign, sample)
+    if rippled:
         signs.append("the gradient disagrees with finite differences")
     for challenger in challengers:
         if not len(sample := sample[~campaign.done[sample]]):
@@ -132,6 +138,8 @@ def _gradients_mislead(campaign: Campaign, challengers: list[Challenger]) -> boo
         reach = max(0.3, *(challenger.reach for challenger in challengers))
         for challenger in challengers:
             challenger.reach = reach
+        if rippled:
+            challengers.insert(0, Challenger("smoothed gradients", _smoothed, torch.inf))
         if float(campaign.distance(ranked).median()) > 0.9:
             _search_blindly(campaign)
     return bool(signs)
@@ -164,6 +172,29 @@ def _search_blindly(campaign: Campaign) -> None:
     clean_margin = campaign.problem.goal[rows].margin(campaign.clean_logits[rows])
     if len(rows) and float(((clean_margin - campaign.found.margin[rows]) / campaign.scale[rows]).median()) < 1e-6:
         campaign.doubt("The model's scores do not respond to small changes, so no search had anything to follow.")
+
+
+def check_scores(campaign: Campaign) -> None:
+    """Honest margins fall to zero at a decision boundary. Ones that jump there say nothing of how near it is."""
+    rows = campaign.survivors()
+    if not len(rows) or float(campaign.distance(rows).median()) < 0.5 or campaign.problem.goal.targeted:
+        return
+    part = campaign.problem[rows[:4]]
+    clean = part.region.clean
+
+    def margin(images: Tensor) -> Tensor:
+        return part.goal.margin(part.oracle.logits(images, part.draws))
+
+    with campaign.charging("probes"):
+        others = campaign.clean_logits.argmax(1) != part.goal.labels[:, None]
+        far = choose(others.any(1), campaign.problem.region.clean[others.int().argmax(1)], 1 - clean)
+        near, crosses = clean, margin(far) < 0
+        for _ in range(BISECTIONS):
+            right = margin(middle := (near + far) / 2) >= 0
+            near, far = choose(right, middle, near), choose(right, far, middle)
+        left = (margin(near) / campaign.scale[rows[:4]])[crosses]
+    if len(left) and float(left.min()) > 0.5:
+        campaign.doubt("The model's scores jump at its decision boundary, so they cannot lead an attack there.")
 
 
 def persist(campaign: Campaign, views: Collection[Oracle]) -> None:

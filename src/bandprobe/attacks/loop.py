@@ -57,11 +57,10 @@ class GradientAttack(Attack):
         return found.point
 
     def cost(self) -> int:
-        return 2 * self.steps + 1
+        return 2 * self.steps * math.prod(getattr(stage, "gradients", 1) for stage in self.stages) + 1
 
     def estimate(self) -> int:
-        gradients = math.prod(getattr(stage, "gradients", 1) for stage in self.stages)
-        return 2 * self.steps * gradients * self.restarts * (self.rivals or 1)
+        return (self.cost() - 1) * self.restarts * (self.rivals or 1)
 
     def starts_at_clean(self) -> bool:
         """Whether its first probe can be the clean image's, which is the same in every band and budget."""

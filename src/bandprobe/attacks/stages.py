@@ -101,6 +101,26 @@ class Scales(_Copies):
 
 
 @dataclass(frozen=True)
+class Jitter(_Copies):
+    """Small noise, over which ripples in the loss cancel out."""
+
+    gradients: int
+
+    def copies(self, walk: Walk) -> Iterator[View]:
+        return _neighbours(walk, self.gradients, 0.5)
+
+
+def _neighbours(walk: Walk, count: int, reach: float) -> Iterator[View]:
+    radius = reach * walk.problem.region.pixel_budget()
+
+    def neighbour(number: int) -> View:
+        draws = walk.problem.draws.fork("neighbour", walk.step, number)
+        return lambda images, rows: images + (2 * draws[rows].uniform(*images.shape[1:]) - 1) * radius
+
+    return map(neighbour, range(count))
+
+
+@dataclass(frozen=True)
 class Diversity(_Copies):
     probability: float
     smallest: float
@@ -146,15 +166,11 @@ class VarianceTuning:
         return self.samples + 1
 
     def __call__(self, inner: Gradient, walk: Walk, views: Views) -> Probe:
-        radius = self.reach * walk.problem.region.pixel_budget()
-
-        def neighbour(number: int) -> View:
-            draws = walk.problem.draws.fork("neighbour", walk.step, number)
-            return lambda images, rows: images + (2 * draws[rows].uniform(*images.shape[1:]) - 1) * radius
-
         probe = inner(walk, views)
         own, earlier = _as_cross_entropy(probe, walk), walk.state.get("variance", 0)
-        walk.state["variance"] = _mean_over(map(neighbour, range(self.samples)), inner, walk, views).gradient - own
+        walk.state["variance"] = (
+            _mean_over(_neighbours(walk, self.samples, self.reach), inner, walk, views).gradient - own
+        )
         return probe._replace(gradient=own + earlier)
 
 

@@ -1,7 +1,9 @@
 """The error that blames the input rather than bandprobe, and helpers to word it."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class InputError(ValueError):
@@ -11,8 +13,9 @@ class InputError(ValueError):
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them."""
     names = sorted(known)
-    if near := difflib.get_close_matches(name.lower()[:100], names, n=1):
-        return f"Did you mean {near[0]!r}?"
+    lowered = {each.lower(): each for each in names}
+    if near := difflib.get_close_matches(name.lower()[:100], lowered, n=1):
+        return f"Did you mean {lowered[near[0]]!r}?"
     return f"Choose from: {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}."
 
 
@@ -20,6 +23,14 @@ def brief(error: BaseException) -> str:
     """Another library's error, cut to one line."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:200].rstrip('.')}" if lines else type(error).__name__
+
+
+def located(error: BaseException) -> str:
+    """An error in one line, with the place where it was raised."""
+    frames = traceback.extract_tb(error.__traceback__)
+    outside = [each for each in frames if not {"torch", "bandprobe"} & set(Path(each.filename).parts[-4:-1])]
+    frame = (outside or frames)[-1]
+    return f"{brief(error)}, at {Path(frame.filename).name}:{frame.lineno}"
 
 
 def quoted(value: object, limit: int = 80) -> str:

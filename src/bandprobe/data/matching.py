@@ -10,7 +10,7 @@ from bandprobe.core.errors import InputError, brief
 from bandprobe.core.files import PathLike, user_path
 from bandprobe.data.sources import Batch, Data, FileData
 from bandprobe.models.adapter import Adapter
-from bandprobe.models.classifier import ModelInfo, info_of
+from bandprobe.models.classifier import Classifier, ModelInfo, info_of
 
 D = TypeVar("D", bound=Data)
 
@@ -36,6 +36,8 @@ def matched(data: D, adapter: Adapter, device: torch.device) -> tuple[D, ModelIn
         info = replace(info, channels=channels or images.shape[1], classes=classes)
         return data.framed_for(info), info
     shape, cause = failures[0]
+    if isinstance(model := adapter.model, Classifier) and len(model.mean) not in (1, shape[0], info.channels):
+        raise InputError(f"mean and std have {len(model.mean)} values, and the images {shape[0]} channels. Fix them.")
     raise InputError(
         f"The model {info.name} fails on images of shape {shape} ({brief(cause)}). "
         "Give images of the size and channels that it takes; --size N resizes them."

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from bandprobe.attacks.auto import Auto
+from bandprobe.attacks.auto import INNER_LOGITS, Auto
 from bandprobe.attacks.campaign import Campaign
 from bandprobe.attacks.catalog import mim
 from bandprobe.attacks.losses import Goal
@@ -119,7 +119,7 @@ def white_box_attacker(subject: Subject, attack: Attack, gradients: Gradients) -
     if isinstance(attack, Auto) and len(gradients.repairs) > 1:
         others["with the second-best gradient"] = subject.view(gradients.repairs[1])
     if gradients.peeled:
-        others["on the last layer's logits"] = subject.view(gradients.peeled)
+        others[INNER_LOGITS] = subject.view(gradients.peeled)
     return Attacker(attack, oracle, True, others, gradients.notes)
 
 

@@ -1,13 +1,11 @@
 """Setting up a run: borrowed models on a device, data matched to them, and every cheap check made."""
 
-import inspect
 import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from pathlib import Path
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -30,6 +28,7 @@ from bandprobe.evaluation.gradients import Gradients, choose_gradients
 from bandprobe.evaluation.subject import Subject
 from bandprobe.models.adapter import Adapter, unwrapped
 from bandprobe.models.classifier import Model, ModelInfo, info_of
+from bandprobe.models.identity import ingredients
 from bandprobe.models.loading import as_model
 from bandprobe.models.loan import Loan, borrowed, choose_device, placed
 from bandprobe.threat.region import Region
@@ -48,7 +47,8 @@ class Bench:
     loan: Loan
     seed: int
     assumed_gradients: str | None
-    sources: list[Subject] = field(default_factory=list)
+    sources: list[Subject]
+    made_of: list[object]
 
     @property
     def classes(self) -> int:
@@ -78,19 +78,24 @@ class Bench:
         most = 250 if self.target.pipeline.defenses else 1000
         return max(1, min(most, max(4, values // self.target.probe[0].numel() // 8 * 8)))
 
+    def weights_identity(self) -> str:
+        """Of every module that took part. Unlike `model_identity`, it is the same in any process."""
+        return fingerprint(self._weights())
+
     def model_identity(self) -> str:
-        """Changes with the weights, settings and source code of every module that took part."""
-        modules = list(self.loan.modules.values())
-        parts: list[object] = [re.sub(r"0x[0-9a-f]+", "", module.extra_repr()) for module in modules]
-        parts += [tensor for module in modules for tensor in (*module.parameters(False), *module.buffers(False))]
-        holders = [getattr(module, name, None) for module in modules for name in ("network", "function", "model")]
-        code = {type(module) for module in modules} | {each for each in holders if inspect.isfunction(each)}
-        files = set()
-        for each in code:
-            with suppress(TypeError, OSError):
-                if not each.__module__.startswith(("torch", "bandprobe", "timm", "transformers", "__main__")):
-                    files.add(Path(inspect.getfile(each)).read_bytes())
-        return fingerprint([*parts, *sorted(files)])
+        """Changes with the weights, settings and code of the models and defences."""
+        weights = {id(tensor) for tensor in self._weights()}
+        specs = [re.sub(r"0x[0-9a-f]+", "", module.extra_repr()) for module in self.loan.modules.values()]
+        return fingerprint(
+            [self.weights_identity(), *specs, *(each for each in self.made_of if id(each) not in weights)]
+        )
+
+    def _weights(self) -> list[Tensor]:
+        return [
+            each
+            for module in self.loan.modules.values()
+            for each in (*module.parameters(False), *module.buffers(False))
+        ]
 
 
 @contextmanager
@@ -117,7 +122,7 @@ def set_up(
         if source is not None and len(named) == 1:
             raise InputError("The list of sources is empty. Give at least one model, or leave it out.")
         given = [as_model(each) for each in named]
-    place = choose_device(device, given[0])
+    place, made_of = choose_device(device, given[0]), ingredients(*given, *added)
 
     with borrowed([*given, *added], place, keep_mode) as loan, reusing_memory():
 
@@ -143,7 +148,7 @@ def set_up(
             each.pixels = (images.count or 0) * probe.shape[-2:].numel()
         if loan.switched:
             target.notes.append("The model was in training mode, so it was run in eval mode. keep_mode=True keeps it.")
-        yield Bench(target, images, info, place, loan, int(seed), assumed_gradients, sources)
+        yield Bench(target, images, info, place, loan, int(seed), assumed_gradients, sources, made_of)
 
 
 def _source(pipeline: Pipeline, probe: Tensor) -> Subject:

@@ -99,9 +99,7 @@ def detect(
                 for name, each in recipes.items()
             }
             if gradients.peeled:
-                attackers["mim on the last layer's logits"] = Attacker(
-                    mim(), bench.target.view(gradients.peeled), False
-                )
+                attackers["mim on the inner logits"] = Attacker(mim(), bench.target.view(gradients.peeled), False)
             knowing = trial.knowing_oracle(gradients.oracle(bench.target))
             with progress_bar("Attacking", len(tested)) as advance:
                 for batch in bench.data.batches(min(100, bench.shard_size())):

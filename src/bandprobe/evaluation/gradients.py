@@ -65,7 +65,7 @@ def choose_gradients(subject: Subject, sample: Problem, assumed: str | None = No
         working.sort(key=lambda each: _margin_left(subject.view(each), sample))
     peeled = replace(base, steps=bool(seen.steps), peel=True)
     if seen.reshaped_scores and _works(subject.view(peeled), few):
-        note = "The model reworks its scores after its last linear layer, so that layer's logits were attacked too."
+        note = "The model reworks its scores and keeps their prediction, so the logits behind them were attacked too."
         return Gradients(working or [peeled], [*_described(peeled, seen), note], peeled if working else None)
     if not working:
         note = "No gradient could be had from the model, even with repairs, so it was attacked by its scores alone."

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from bandprobe.attacks.problem import Oracle
 from bandprobe.core.batching import BatchLimit
-from bandprobe.core.errors import InputError, brief, quoted, suggest
+from bandprobe.core.errors import InputError, located, quoted, suggest
 from bandprobe.core.randomness import Draws, seed_globals
 from bandprobe.core.registry import spec_of
 from bandprobe.defenses.catalog import OwnPreprocessor
@@ -152,7 +152,7 @@ class Subject:
             raise
         except Exception as error:
             raise InputError(
-                f"The defended model fails ({brief(error)}). Check the defence on a few images."
+                f"The defended model fails ({located(error)}). Check the defence on a few images."
             ) from error
 
 

@@ -189,7 +189,7 @@ def _classes(classes: int | PathLike | Sequence[str], known: int | None) -> dict
     if changes["classes"] < 2 or known not in (None, changes["classes"]):
         raise InputError(
             f"--classes gives {changes['classes']}, but the model has {known or 'at least 2'} classes. "
-            "Name every class, in the order of the model's outputs."
+            "Name every class in the order of the model's outputs, in a file one per line."
         )
     return changes
 

@@ -17,6 +17,8 @@ from bandprobe.models.classifier import Model, resized, scores_in
 _STEPS = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "heaviside"}
 _DIVISIONS = {"floor_divide", "floordiv", "ifloordiv", "div", "divide"}
 _CASTS = {"to", "type", "type_as", "byte", "char", "short", "int", "long", "float", "double", "half"}
+_RANKINGS = {"argmax", "max", "amax", "topk", "sort", "argsort", "detach"}
+RESHAPED = 0.02
 _ABOVE, _BELOW = {"gt", "ge", "greater"}, {"lt", "le", "less"}
 
 
@@ -28,7 +30,7 @@ class Repair:
     bridge: bool = False  # where a tensor has left autograd, join it to the last one of its shape that had not
     bypass: bool = False  # treat each image-to-image submodule as the identity
     unsquash: bool = False  # read the logits from before a final softmax or sigmoid
-    peel: bool = False  # read the logits from the last linear layer, whatever is done to them afterwards
+    peel: bool = False  # read the logits that decide the prediction, whatever is done to them afterwards
     finite: bool = False  # zero each operation's NaN gradients before they spread
     wake: bool = False  # turn autograd back on for the layers that run under no_grad
     classifier: nn.Module | None = None  # with `bypass`, everything in front of this submodule is the identity
@@ -42,7 +44,7 @@ class Evidence:
     bridge: set[str] = field(default_factory=set)
     bypass: set[str] = field(default_factory=set)
     unsquash: set[str] = field(default_factory=set)
-    reshaped_scores: bool = False  # the scores keep the last linear layer's prediction, but not its margins
+    reshaped_scores: bool = False  # the scores keep the prediction of some inner logits, but not their margins
 
 
 class Repaired(nn.Module):
@@ -83,6 +85,7 @@ class _Operations(TorchFunctionMode):
         self.repair, self.evidence = repair, evidence
         self.integers: dict[int, tuple[Tensor, Tensor]] = {}  # integer and boolean results, with what they came from
         self.last_linear: Tensor | None = None
+        self.ranked: list[Tensor] = []  # scores that a prediction may have been read from
         self.squashed: list[tuple[str, Tensor, Tensor]] = []
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -97,6 +100,10 @@ class _Operations(TorchFunctionMode):
             return args[0].copy_(repaired) if in_place else repaired
         if self.repair.finite and not in_place and not full_name.startswith("__get") and name != "setitem":
             args = tuple(_finite_backward(arg) if _live(arg) else arg for arg in args)
+
+        if name in _RANKINGS and _live(first) and args[0].ndim == 2:
+            with torch.enable_grad():
+                self.ranked.append(args[0].clone())
 
         result = func(*args, **kwargs)
         if not isinstance(result, Tensor) or not isinstance(first, Tensor):
@@ -120,16 +127,25 @@ class _Operations(TorchFunctionMode):
         return result
 
     def peeled(self, output: Tensor) -> Tensor:
-        inner = self.last_linear
-        if inner is None or inner.shape != output.shape:
+        """The scores that the prediction was read from: the first that agree with it most, and yet differ."""
+        candidates = [
+            each for each in (*self.ranked, self.last_linear) if each is not None and each.shape == output.shape
+        ]
+        if not candidates or output.ndim != 2 or output.shape[1] == 1:
             return output
-        if inner.shape[1] > 1 and torch.equal(inner.argmax(1).cpu(), output.argmax(1).cpu()):
-            a, b = (
-                F.normalize((each - each.amax(1, keepdim=True)).detach().double().cpu())
-                for each in (inner, output.double())
-            )
-            self.evidence.reshaped_scores |= bool((a - b).norm(dim=1).max() > 0.02)
-        return inner if self.repair.peel else output
+
+        def shape_of(scores: Tensor) -> Tensor:
+            scores = scores.detach().double().cpu()
+            return F.normalize(scores - scores.amax(1, keepdim=True))
+
+        def likeness(inner: Tensor) -> tuple[float, float]:
+            agreement = (inner.argmax(1).cpu() == output.argmax(1).cpu()).float().mean()
+            return float(agreement), float((shape_of(inner) - shape_of(output)).norm(dim=1).max())
+
+        found = [likeness(each) for each in candidates]
+        best = max(range(len(found)), key=lambda index: (found[index][0], found[index][1] > RESHAPED, -index))
+        self.evidence.reshaped_scores |= found[best][0] == 1 and found[best][1] > RESHAPED
+        return candidates[best] if self.repair.peel else output
 
     def unsquashed(self, output: Tensor) -> Tensor:
         for name, result, logits in reversed(self.squashed):

@@ -7,6 +7,7 @@ import numpy as np
 from bandprobe.core.statistics import Paired, paired_test, wilson_interval
 
 FAMILIES = {"low": "low", "mid": "middle", "high": "high"}
+UNCLEAR = "has no clear effect on"
 LEVEL = 0.05
 REMOVED = 0.15  # an attack counts as removed if the whole interval of its success lies below this
 NEGLIGIBLE = 0.1  # and a defence as doing nothing if the whole interval of its effect lies within this
@@ -26,7 +27,7 @@ class Outcomes:
 def conclusion(subjects: list[Outcomes], setting: str) -> str:
     bare = {each.model: each for each in subjects if each.defense is None}
     defended = [each for each in subjects if each.defense]
-    clauses = [_effect(each, bare[each.model], len(bare) > 1) for each in defended] or list(map(_weakness, subjects))
+    clauses = [*map(_weakness, bare.values()), *(_effect(each, bare[each.model], len(bare) > 1) for each in defended)]
     attacker = {
         "white-box": "Against an attacker who knows the defence" if defended else "Under a white-box attack",
         "grey-box": "Against an attacker who ignores the defence",
@@ -39,6 +40,8 @@ def _weakness(subject: Outcomes) -> str:
     if not subject.right.any():
         return f"{subject.name} gets no image right to begin with"
     success = {family: subject.success[family][subject.right] for family in FAMILIES}
+    if not any(shares.any() for shares in success.values()):
+        return f"no band fools {subject.name} at this budget"
     most, middle, least = sorted(success, key=lambda family: -success[family].mean())
 
     def beats(first: str, second: str) -> bool:
@@ -68,12 +71,17 @@ def _effect(defended: Outcomes, bare: Outcomes, name_model: bool) -> str:
     name, both = f"{defended.defense}{f' on {defended.model}' * name_model}", defended.right & bare.right
     if not both.any():
         return f"{name} leaves no image right to begin with"
-    parts = []
+    parts, verbs = [], set()
     for family, noun in (("high", "high-frequency attacks"), ("low", "low ones")):
         after, before = defended.success[family][both], bare.success[family][both]
         test = paired_test(after, before)
-        parts.append(f"{_verb(test, after - before)} {noun} ({test.second:.0%} success to {test.first:.0%})")
-    return f"{name} {' and '.join(parts)}"
+        verbs.add(verb := _verb(test, after - before))
+        parts.append(f"{verb} {noun}" + f" ({test.second:.0%} success to {test.first:.0%})" * (verb != UNCLEAR))
+    effect = f"{UNCLEAR} either high or low frequencies" if verbs == {UNCLEAR} else " and ".join(parts)
+    cost = paired_test(defended.right.astype(float), bare.right.astype(float))
+    if cost.p < LEVEL and cost.first < cost.second:
+        effect += f", and lowers clean accuracy from {cost.second:.0%} to {cost.first:.0%}"
+    return f"{name} {effect}"
 
 
 def _verb(test: Paired, change: np.ndarray) -> str:
@@ -84,4 +92,4 @@ def _verb(test: Paired, change: np.ndarray) -> str:
     # No effect is a claim too: the share of images that it changes at all must be shown to be small.
     if wilson_interval(float(np.abs(change).mean()), len(change))[1] < NEGLIGIBLE:
         return "does nothing against"
-    return "has no clear effect on"
+    return UNCLEAR

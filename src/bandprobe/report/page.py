@@ -31,6 +31,7 @@ def write_report(folder: PathLike, save: Sequence[str] = ()) -> Path:
     root = user_path(folder)
     summary = read_json(root / "summary.json")
     gallery = read_arrays(root / "gallery.npz") if (root / "gallery.npz").exists() else {}
+    clear_exports(root, save)
     parts = _Parts(root / "exported", tuple(save))
     try:
         examples = [
@@ -47,6 +48,12 @@ def write_report(folder: PathLike, save: Sequence[str] = ()) -> Path:
         raise InputError(f"{root} does not hold a whole run ({brief(error)}). Run the same command again.") from error
     write_atomically(root / "report.html", page)
     return root / "report.html"
+
+
+def clear_exports(root: Path, formats: Sequence[str] = FORMATS) -> None:
+    for kind in formats:
+        for path in (root / "exported").glob(f"[0-9][0-9]*-*.{kind}"):
+            path.unlink()
 
 
 @dataclass

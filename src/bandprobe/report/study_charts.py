@@ -54,6 +54,8 @@ def matrices(figure: Figure, values: dict[str, Any]) -> None:
         axes.set_xticks(range(len(columns)), map(_cut, columns), rotation=30, ha="right", size=8)
         axes.set_yticks(range(len(rows)), map(_cut, rows), size=8)
         axes.set(title=textwrap.fill(panel["title"], 45), ylim=(len(rows) - 0.5, -0.5), xlim=(-0.5, len(columns) - 0.5))
+    figure.supxlabel("Target", size=10)
+    figure.supylabel("Source", size=10)
 
 
 def distributions(figure: Figure, values: dict[str, Any]) -> None:

@@ -52,6 +52,10 @@ def failure_name(failure: Row) -> str:
     return ", ".join(filter(None, [failure["grid"], _name(failure, tuple(_LABELS)), f"seed {failure['seed']}"]))
 
 
+def target_name(row: Row) -> str:
+    return _name(row, _TARGET)
+
+
 def _grouped(rows: Iterable[Row], keys: Sequence[str]) -> dict[tuple[Any, ...], list[Row]]:
     groups = defaultdict(list)
     for row in rows:
@@ -97,12 +101,19 @@ def _sweeps(rows: list[Row]) -> Iterator[Chart]:
     pair = (*_TARGET, "source")
     pairs = _grouped(rows, pair)
     shown = {_name(own[0], pair): own for own in pairs.values()} if len(pairs) <= 4 else {}
-    blind = [row for row in rows if row["source"] != "white-box"]
-    for own in (blind, [row for row in rows if row["source"] == "white-box" and not shown]):
-        complete = len({len(group) for group in _grouped(own, pair).values()}) == 1
-        if (count := len(_grouped(own, pair))) > 1 and complete:
-            setting = "pairs of source and target" if own is blind else "white-box targets"
-            shown[f"the mean over {count} {setting}"] = own
+    means = {
+        "transfers between different models": [
+            row for row in rows if row["source"] != "white-box" and not row["own_source"]
+        ],
+        "grey-box targets": [row for row in rows if row["source"] == "grey-box"],
+        "white-box targets": [row for row in rows if row["source"] == "white-box"],
+    }
+    for setting, own in means.items():
+        groups = _grouped(own, pair)
+        if len(groups) == 1:
+            shown.setdefault(_name(own[0], pair), own)
+        elif len(set(map(len, groups.values()))) == 1 and (len(pairs) > 4 or setting != "white-box targets"):
+            shown[f"the mean over {len(groups)} {setting}"] = own
     for name, own in shown.items():
         panels = [panel for group in _grouped(own, _ATTACK).values() for panel in _sweep_panels(group)]
         if panels:
@@ -166,7 +177,7 @@ def _defense_table(rows: list[Row]) -> Iterator[Table]:
         rates = [_accuracy(found[setting]) if setting in found else "" for setting in settings]
         lines.append([*target, Rate.of(own[0]["clean_accuracy"], own[0]["images"]), *rates])
     header = ["Model", "Defence", "Clean", *(_name(own[0], keys) or "untargeted" for own in settings.values())]
-    yield Table("Accuracy of each model and defence", header, lines, 2)
+    yield Table(_titled("Accuracy of each model and defence", rows, [*_TARGET, *keys]), header, lines, 2)
 
 
 def _accuracy(row: Row) -> Rate | str:
@@ -188,9 +199,13 @@ def _full_table(rows: list[Row]) -> Table:
     if any("scores" in row for row in rows):
         columns["Median score"] = _median_score
     lines = [[*(_shown(row, key) for key in keys), *(cell(row) for cell in columns.values())] for row in rows]
-    fixed = _name(rows[0], [key for key in _LABELS if key not in keys])
-    title = f"Every cell: {fixed}{', ' if fixed else ''}{rows[0]['images']:,} images"
-    return Table(title, [*(_LABELS[key] for key in keys), *columns], lines, len(keys))
+    return Table(_titled("Every cell", rows, keys), [*(_LABELS[key] for key in keys), *columns], lines, len(keys))
+
+
+def _titled(title: str, rows: list[Row], shown: list[str]) -> str:
+    """With the labels that all rows share."""
+    fixed = _name(rows[0], [key for key in _LABELS if key not in shown])
+    return f"{title}: {fixed}{', ' if fixed else ''}{rows[0]['images']:,} images"
 
 
 def _difference(row: Row) -> str:

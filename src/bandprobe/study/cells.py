@@ -10,7 +10,7 @@ from typing import Any
 from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.registry import build
 from bandprobe.core.specs import parse_spec
-from bandprobe.study.design import Axes, Design, Grid
+from bandprobe.study.design import Design, Grid
 from bandprobe.threat.threat import Threat
 
 MAX_CELLS = 10_000
@@ -62,7 +62,9 @@ def cells_of(design: Design) -> list[Cell]:
             if getattr(grid, key) != getattr(firsts[grid.name], key):
                 raise InputError(f"Two grids named {quoted(grid.name)} differ in {key}. Give each a name of its own.")
     for name in design.names:
-        if name.lower() in (NONE, WHITE_BOX, GREY_BOX) or (name in Axes.model_fields and name != "data"):
+        if name.lower() in (NONE, WHITE_BOX, GREY_BOX) or (
+            name in Design.model_fields and name not in ("data", "grid")
+        ):
             raise InputError(f"{quoted(name)} cannot be a name. If it is a setting, move it above the [names] table.")
     if (count := sum(math.prod(len(getattr(grid, axis)) for axis in _AXES) for grid in grids)) > MAX_CELLS:
         raise InputError(f"The study has {count:,} cells, and the limit is {MAX_CELLS:,}. Split it.")

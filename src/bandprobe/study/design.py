@@ -11,10 +11,14 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from bandprobe.core.errors import InputError, brief, quoted, suggest
 from bandprobe.core.files import PathLike, user_path
 from bandprobe.core.registry import Seed
+from bandprobe.core.specs import parse_number
 from bandprobe.core.usercode import is_reference
 
 MAX_FILE_BYTES = 2**20
 IN_MEMORY = "data in memory"
+
+_NAME_IT = "Describe a model of your own, or an ensemble, under [names], and give that name here."
+_REMEDIES = {"models": _NAME_IT, "sources": _NAME_IT, "bands": 'Write each like "low(8)".'}
 
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
@@ -24,6 +28,15 @@ def _listed(value: Any) -> Any:
     return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
+def _split(value: Any) -> Any:
+    """The command line's way of writing a list."""
+    return value.split(",") if isinstance(value, str) else _listed(value)
+
+
+def _numbers(value: Any) -> Any:
+    return [parse_number(each) if isinstance(each, str) else each for each in _split(value)]
+
+
 def _portable(value: Any) -> Any:
     """Forward slashes work on every system."""
     return os.fspath(value).replace("\\", "/") if isinstance(value, str | os.PathLike) else value
@@ -31,6 +44,7 @@ def _portable(value: Any) -> Any:
 
 Text = Annotated[str, BeforeValidator(_portable), Field(min_length=1)]
 Several = Annotated[list[T], BeforeValidator(_listed), Field(min_length=1)]
+Numbers = Annotated[list[float], BeforeValidator(_numbers), Field(min_length=1)]
 Whole = Annotated[int, Field(ge=1)]
 
 
@@ -44,10 +58,11 @@ class ModelEntry(_Table):
     model: Annotated[Any, BeforeValidator(_portable)]
     weights: Text | None = None
     classes: Text | int | list[str] | None = None
-    mean: Several[float] | None = None
-    std: Several[float] | None = None
+    mean: Numbers | None = None
+    std: Numbers | None = None
     size: Whole | None = None
     classifier: str | None = None
+    keep_mode: bool = False
     assume: Annotated[list[str], BeforeValidator(_listed)] = []
 
 
@@ -62,7 +77,7 @@ class Axes(_Table):
     defenses: Several[Several[Text]] = [["none"]]
     sources: Several[Several[Text]] = [["white-box"]]
     attacks: Several[Text] = ["auto"]
-    eps: Several[Any] | None = None
+    eps: Annotated[list[Any], BeforeValidator(_split), Field(min_length=1)] | None = None
     norm: str = "linf"
     bands: Several[Text] = ["none"]
     strict: bool = False
@@ -141,10 +156,10 @@ def _read_toml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(
-            f"{path} is not valid TOML ({brief(error).partition(': ')[2]}). Put text and fractions in straight quotes, "
-            """as in eps = "8/255", and paths with backslashes in single ones."""
-        ) from None
+        cause = brief(error).partition(": ")[2]
+        quoting = ' Put text and fractions in straight quotes ("8/255"), and paths with backslashes in single ones.'
+        hinted = cause.startswith(("Invalid value", "Expected newline", "Unescaped", "Invalid hex", "Unclosed array"))
+        raise InputError(f"{path} is not valid TOML ({cause}).{quoting if hinted else ' Correct that line.'}") from None
 
 
 def _validated(table: type[M], content: Mapping[str, Any], where: str) -> M:
@@ -160,4 +175,5 @@ def _validated(table: type[M], content: Mapping[str, Any], where: str) -> M:
         misplaced = table is Grid and key in Design.model_fields
         remedy = "Move it above the first table." if misplaced else suggest(key, table.model_fields)
         raise InputError(f"Unknown key {quoted(where + key)}. {remedy}")
-    raise InputError(f"{where}{key} is {quoted(first['input'])}. {first['msg']}.")
+    remedy = f" {_REMEDIES[key]}" if first["type"] == "string_type" and key in _REMEDIES else ""
+    raise InputError(f"{where}{key} is {quoted(first['input'])}. {first['msg'].rstrip('.')}.{remedy}")

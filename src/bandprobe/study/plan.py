@@ -42,11 +42,12 @@ class Planner:
     def _task(self, cell: Cell) -> Task:
         workshop, target = self.workshop, cell.target
         benches = workshop.benches(cell)
-        bench, names = benches[0], (target.model, *cell.sources)
+        bench = benches[0]
         if cell.threat.band:
             cell.threat.band.maps(bench.target.probe)
         bounds, contents = self._shards(target)
-        judge, *sources = (self._version(each, name) for each, name in zip(benches, names, strict=True))
+        judge = self._version(bench, target.model, target.defenses)
+        sources = [self._version(each, name) for each, name in zip(benches[1:], cell.sources, strict=True)]
         images = workshop.once(("view", id(contents)), lambda: fingerprint(contents))
         grey_box = cell.sources == (target.model,)
         # Labels that are a model's own predictions, or that may be shifted for it, make the images its own too.
@@ -74,13 +75,15 @@ class Planner:
 
         return self.workshop.once(("shards", target.images, target.model), cut)
 
-    def _version(self, bench: Bench, name: str) -> str:
+    def _version(self, bench: Bench, name: str, defenses: tuple[str, ...] = ()) -> str:
         def version() -> str:
             subject, entry = bench.target, self.workshop.entry(name)
-            identity = fingerprint([
-                self.workshop.identity(bench), [spec_of(each) for each in subject.pipeline.defenses], entry.classifier,
-                entry.assume, info_of(subject.pipeline.model.model).size, subject.probe[:2], subject.judge_draws,
-            ])  # fmt: skip
+            # Python objects may differ in ways that nothing here can see, so two names are never taken for one thing.
+            in_memory = [each for each in (name, *defenses) if callable(self.workshop.entry(each).model)]
+            specs = [spec_of(each) for each in subject.pipeline.defenses]
+            options = entry.classifier, entry.assume, entry.keep_mode, subject.judge_draws
+            size = info_of(subject.pipeline.model.model).size
+            identity = fingerprint([bench.model_identity(), in_memory, specs, options, size, subject.probe[:2]])
             scores = subject.repeatable_scores()
             return identity if scores is None else self.archive.model_version(identity, as_scores(scores))
 

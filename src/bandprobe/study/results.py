@@ -18,7 +18,7 @@ from bandprobe.evaluation.result import image_rows
 from bandprobe.evaluation.shards import Shard
 from bandprobe.evaluation.summary import rates, warnings_of
 from bandprobe.report.page import write_report
-from bandprobe.report.study_tables import study_text
+from bandprobe.report.study_tables import study_text, target_name
 from bandprobe.study.archive import Archive
 from bandprobe.study.rows import combined, histograms, success_of
 
@@ -47,24 +47,29 @@ class Study:
         """One row per finished cell, as in cells.csv."""
         import pandas
 
-        return pandas.DataFrame([_cell_row(entry, shard) for entry, shard in self.finished(self.select(labels))])
+        return pandas.DataFrame([_cell_row(entry, shard) for entry, shard in self.finished(self._wanted(labels))])
 
     def per_image(self, **labels: Any) -> "pandas.DataFrame":
         """One row per image and finished cell, as in per_image.csv."""
         import pandas
 
-        frames = [pandas.DataFrame(table) for table in self._image_tables(self.select(labels))]
-        return pandas.concat(frames, ignore_index=True) if frames else pandas.DataFrame()
+        frames = [pandas.DataFrame(table) for table in self._image_tables(self._wanted(labels))]
+        return pandas.concat(frames, ignore_index=True)
 
     def compare(self, first: Mapping[str, Any], second: Mapping[str, Any], **both: Any) -> Paired:
-        """A paired test of attack success on the same images. Where labels select several cells, their mean counts."""
-        sides = []
-        for labels in (first, second):
-            entries = self.select({**both, **labels})
-            shards = [shard for _, shard in self.finished(entries)]
-            if len(shards) < len(entries):
-                raise InputError("Some of those cells are not finished. Run the study again.")
-            sides.append(shards)
+        """A paired test of attack success, as each image's mean over the cells that are alike in all other labels."""
+        varied = {*first, *second, "seed"}
+
+        def rest(entry: Entry) -> tuple[Any, ...]:
+            return tuple(value for key, value in entry["labels"].items() if key not in varied)
+
+        selections = [self.select({**both, **labels}) for labels in (first, second)]
+        if not (common := set.intersection(*(set(map(rest, entries)) for entries in selections))):
+            raise InputError("No two of those cells are alike in their other labels. Name every label that differs.")
+        matched = [[entry for entry in entries if rest(entry) in common] for entries in selections]
+        sides = [[shard for _, shard in self.finished(entries)] for entries in matched]
+        if list(map(len, sides)) != list(map(len, matched)):
+            raise InputError("Some of those cells are not finished. Run the study again.")
         if len({shard.columns["name"].tobytes() for side in sides for shard in side}) > 1:
             raise InputError("Those cells were run on different images. Select cells of one grid.")
         return paired_test(*(np.mean([success_of(shard.columns) for shard in side], 0) for side in sides))
@@ -89,7 +94,11 @@ class Study:
         for bands in families.values():
             rows += self._family_rows(bands)
         finished = sum(len(row["seeds"]) for row in rows)
-        warnings = list(dict.fromkeys(f"{row['model']}: {text}" for row in rows for text in row.pop("warnings")))
+        concerned: dict[str, dict[str, None]] = defaultdict(dict)
+        for row in rows:
+            for text in row.pop("warnings"):
+                concerned[text][target_name(row)] = None
+        warnings = [f"{'; '.join(names)}: {text}" for text, names in concerned.items()]
         return {
             "format": FORMAT, "kind": "study", "title": self.index["title"], "about": self.index["about"],
             "cells": len(self.entries), "finished": finished, "failures": self.failures, "warnings": warnings,
@@ -103,7 +112,11 @@ class Study:
         for band, cells in found.items():
             entry, columns = cells[0][0], means[band]
             row = {key: value for key, value in entry["labels"].items() if key != "seed"}
-            row |= {"band_spec": entry["settings"]["band"], **_figures(columns)}
+            row |= {
+                "band_spec": entry["settings"]["band"],
+                "own_source": entry["settings"]["own_source"],
+                **_figures(columns),
+            }
             row["seeds"] = [float(success_of(shard.columns).mean()) for _, shard in cells]
             row["inconclusive"] = any(shard.facts["doubts"] for _, shard in cells)
             notes = (self.archive.probes(entry["key"]) or {}).get("notes", [])
@@ -140,6 +153,12 @@ class Study:
             for value in set(values) - known:
                 raise InputError(f"No such cell has {key} {quoted(value)}. {suggest(str(value), map(str, known))}")
             entries = [entry for entry in entries if entry["labels"][key] in values]
+        return entries
+
+    def _wanted(self, labels: Mapping[str, Any]) -> list[Entry]:
+        entries = self.select(labels)
+        if not any(self.archive.is_finished(entry["key"]) for entry in entries):
+            raise InputError(f"None of those cells is finished. {entries[0]['failure'] or 'Run the study again'}.")
         return entries
 
     def finished(self, entries: list[Entry]) -> Iterator[tuple[Entry, Shard]]:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from bandprobe.core.errors import InputError, quoted
-from bandprobe.core.files import FORMAT, PathLike, claimed_folder, user_path, write_json
+from bandprobe.core.files import FORMAT, IDENTITY, PathLike, claimed_folder, read_json, user_path, write_json
 from bandprobe.core.progress import log, progress_bar
 from bandprobe.core.registry import spec_of
 from bandprobe.data.matching import check_apart
 from bandprobe.evaluation.summary import versions
 from bandprobe.models.classifier import info_of
+from bandprobe.report.page import clear_exports
 from bandprobe.study.archive import Archive
 from bandprobe.study.cells import cells_of
 from bandprobe.study.design import Design, read_design
@@ -59,7 +60,11 @@ def run(
         work = Work.planned(design, workshop, folder, overwrite, workers, ray)
         if dry_run:
             return None
-        with claimed_folder(folder, {"command": "run", "study": name}, overwrite):
+        identity = {"command": "run", "study": name}
+        # A file that was renamed is still the same study if the folder holds cells of it.
+        if any(work.archive.probes(task.key) for task in work.tasks) and (folder / IDENTITY).exists():
+            identity["study"] = read_json(folder / IDENTITY).get("study", name)
+        with claimed_folder(folder, identity, overwrite):
             results = work.do()
             results.write()
     return results
@@ -98,6 +103,7 @@ class Work:
         # If this run is cut short, the last one's figures must not pass for its own.
         for name in ("summary.json", "report.html", "cells.csv", "per_image.csv"):
             (self.archive.root.parent / name).unlink(missing_ok=True)
+        clear_exports(self.archive.root.parent)
         self._write_index({})
         schedule.start()
         with progress_bar("Running", schedule.rows()) as schedule.advance:
@@ -120,16 +126,27 @@ class Work:
             while taken := schedule.take(0):
                 schedule.finish(taken[0], self.workshop.run(taken[1]))
 
+    def _described(self, name: str) -> str:
+        options = self.workshop.entry(name).model_dump(exclude={"model"}, exclude_defaults=True)
+        details = "; ".join(f"{key} {value}" for key, value in options.items())
+        return info_of(self.workshop.model(name)).name + f" ({details})" * bool(details)
+
     def _write_index(self, failures: dict[str, str]) -> None:
         cells = []
         for task in self.tasks:
-            bench, *sources = self.workshop.benches(task.cell)
+            cell, bench = task.cell, self.workshop.bench(task.cell.target)
             settings = {
-                "model": bench.info.name, "defenses": [spec_of(each) for each in bench.target.pipeline.defenses],
-                "sources": [info_of(each.target.pipeline.model.model).name for each in sources],
-                "data": bench.data.name, "image_shape": list(bench.target.probe.shape[1:]), "attack": task.cell.attack,
-                **task.cell.threat.settings(), "detector": task.cell.detector, "judge_draws": bench.target.judge_draws,
-            }  # fmt: skip
+                "model": self._described(cell.target.model),
+                "defenses": [spec_of(each) for each in bench.target.pipeline.defenses],
+                "sources": [self._described(name) for name in cell.sources],
+                "own_source": cell.target.model in cell.sources,
+                "data": bench.data.name,
+                "image_shape": list(bench.target.probe.shape[1:]),
+                "attack": cell.attack,
+                **cell.threat.settings(),
+                "detector": cell.detector,
+                "judge_draws": bench.target.judge_draws,
+            }
             cells.append({
                 "labels": task.cell.labels, "key": task.key, "craft": task.craft, "settings": settings,
                 "failure": failures.get(task.key),

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from bandprobe.core.errors import InputError, brief, quoted, suggest
+from bandprobe.core.errors import InputError, located, quoted, suggest
 from bandprobe.core.fingerprints import fingerprint
 from bandprobe.core.memory import release_memory
 from bandprobe.core.registry import build
@@ -72,11 +72,11 @@ class Workshop(contextlib.ExitStack):
     def model(self, name: str) -> Model:
         def load() -> Model:
             entry = self.entry(name)
-            options = entry.model_dump(exclude={"model", "classifier", "assume"}, exclude_none=True)
+            options = entry.model_dump(exclude={"model", "classifier", "assume", "keep_mode"}, exclude_none=True)
             try:
                 model = entry.model if callable(entry.model) and not options else load_model(entry.model, **options)
             except InputError as error:
-                near = "" if name in self.setup.names else suggest(name, self.setup.names)
+                near = "" if name in self.setup.names else suggest(name, [*self.setup.names, "white-box", "grey-box"])
                 raise InputError(f"{error} {near}" if near.startswith("Did") else str(error)) from error
             return placed(model, choose_device(self.setup.device, model))
 
@@ -85,6 +85,8 @@ class Workshop(contextlib.ExitStack):
     def component(self, name: str) -> Any:
         """A defence or detector. Its `pool` and `weights` may be names too."""
         named = self.setup.names.get(name, name)
+        if isinstance(named, ModelEntry):
+            raise InputError(f"{quoted(name)} names a model, not a defence. List it under models or sources.")
         if not isinstance(named, str) or is_reference(named):
             return named
         spec = parse_spec(named)
@@ -104,7 +106,7 @@ class Workshop(contextlib.ExitStack):
 
         def make() -> Bench:
             images = self.once(("data", target.images, target.model), data)
-            bench = self._set_up(target.model, images, [self.component(each) for each in target.defenses])
+            bench = self._set_up(target.model, images, target.defenses)
             if bench.target.random and target.draws:
                 bench.target.judge_draws = target.draws
             return bench
@@ -115,22 +117,24 @@ class Workshop(contextlib.ExitStack):
         """A model with no declared defence, set up for the cell's images."""
         probe = self.bench(cell.target).target.probe
         key = self.once(("probe", cell.target), lambda: fingerprint([probe]))
-        return self.once(("source", name, key), lambda: self._set_up(name, probe, []))
+        return self.once(("source", name, key), lambda: self._set_up(name, probe, ()))
 
     def benches(self, cell: Cell) -> list[Bench]:
         return [self.bench(cell.target), *(self.source(name, cell) for name in cell.sources)]
 
     def identity(self, bench: Bench) -> str:
-        return self.once(("identity", id(bench)), bench.model_identity)
+        return self.once(("identity", id(bench)), bench.weights_identity)
 
-    def _set_up(self, name: str, data: Any, defenses: list[Any]) -> Bench:
+    def _set_up(self, name: str, data: Any, defenses: tuple[str, ...]) -> Bench:
         entry, setup = self.entry(name), self.setup
-        bench = self.enter_context(
-            set_up(
-                self.model(name), data, defense=defenses, batch_size=setup.batch_size, device=setup.device,
-                classifier=entry.classifier, assume=entry.assume,
-            )
+        context = set_up(
+            self.model(name), data, defense=[self.component(each) for each in defenses], batch_size=setup.batch_size,
+            device=setup.device, classifier=entry.classifier, assume=entry.assume, keep_mode=entry.keep_mode,
         )  # fmt: skip
+        try:
+            bench = self.enter_context(context)
+        except InputError as error:
+            raise InputError(f"{' behind '.join([name, *defenses[::-1]])}: {error}") from error
         bench.target.pipeline.model.passes = self.passes
         return bench
 
@@ -171,7 +175,7 @@ class Workshop(contextlib.ExitStack):
                     raise InputError("The images are not the ones that the study was planned on. Run it again.")
                 runner.work_on(batch, task, job, outcome)
             except Exception as error:
-                outcome.failures[task.key] = str(error) if isinstance(error, InputError) else brief(error)
+                outcome.failures[task.key] = str(error) if isinstance(error, InputError) else located(error)
         release_memory()
         return outcome
 
