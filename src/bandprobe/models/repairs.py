@@ -101,9 +101,9 @@ class _Operations(TorchFunctionMode):
         if self.repair.finite and not in_place and not full_name.startswith("__get") and name != "setitem":
             args = tuple(_finite_backward(arg) if _live(arg) else arg for arg in args)
 
-        if name in _RANKINGS and _live(first) and args[0].ndim == 2:
+        if name in _RANKINGS and isinstance(first, Tensor) and first.ndim == 2 and first.is_floating_point():
             with torch.enable_grad():
-                self.ranked.append(args[0].clone())
+                self.ranked.append(first.clone())
 
         result = func(*args, **kwargs)
         if not isinstance(result, Tensor) or not isinstance(first, Tensor):
@@ -131,6 +131,7 @@ class _Operations(TorchFunctionMode):
         candidates = [
             each for each in (*self.ranked, self.last_linear) if each is not None and each.shape == output.shape
         ]
+        candidates = list(filter(_live, candidates)) or candidates
         if not candidates or output.ndim != 2 or output.shape[1] == 1:
             return output
 
