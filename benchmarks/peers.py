@@ -18,7 +18,8 @@ STEPS, QUERIES = 10, 40
 def foolbox(attack):
     def build(model, eps):
         wrapped = PyTorchModel(model, bounds=(0, 1), device="cpu")
-        return lambda x, y: attack.run(wrapped, x, y, epsilon=eps)
+        budget = {"epsilon": eps} if isinstance(attack, fa.base.FixedEpsilonAttack) else {}
+        return lambda x, y: attack.run(wrapped, x, y, **budget)
 
     return build
 
@@ -68,7 +69,7 @@ ATTACKS = {
     "deepfool(3, rivals=3)": {"Foolbox": foolbox(fa.LinfDeepFoolAttack(steps=3, candidates=4))},
     "cw(10, 1)": {
         "torchattacks": lambda model, eps: ta.CW(model, steps=STEPS),
-        "Foolbox": lambda model, eps: foolbox(fa.L2CarliniWagnerAttack(1, STEPS, abort_early=False))(model, None),
+        "Foolbox": foolbox(fa.L2CarliniWagnerAttack(1, STEPS, abort_early=False)),
     },
     "auto": {},
 }

@@ -1,0 +1,130 @@
+"""`bandprobe evaluate` and `bandprobe detect`."""
+
+import sys
+from typing import Annotated
+
+import typer
+from typer import Option
+
+import bandprobe as bp
+from bandprobe.cli import options as o
+from bandprobe.cli.ending import BELOW_GATE, finish
+from bandprobe.core.errors import InputError
+from bandprobe.core.specs import parse_number
+
+
+def evaluate(
+    model: o.ModelName,
+    data: o.DataName,
+    eps: Annotated[str, Option(help="The budget, such as 8/255; a list gives a curve.", rich_help_panel="Threat")],
+    out: o.Out,
+    norm: o.Norm = "linf",
+    band: o.Band = None,
+    strict: o.Strict = False,
+    attack: Annotated[str, Option(help="Such as 'mim(steps=10)'.", rich_help_panel="Threat")] = "auto",
+    source: o.Sources = None,
+    grey_box: o.GreyBox = False,
+    targets: Annotated[str | None, Option(help="data or random: a targeted run.", rich_help_panel="Threat")] = None,
+    defense: Annotated[
+        list[str] | None, Option(help="A spec or file.py:function. Repeat to chain.", rich_help_panel="Model")
+    ] = None,
+    weights: o.Weights = None,
+    classes: o.Classes = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    classifier: Annotated[
+        str | None, Option(help="The bare network inside the model: ATTR.PATH.", rich_help_panel="Model")
+    ] = None,
+    assume: Annotated[
+        list[str] | None,
+        Option(
+            help="Override a probe: random, deterministic, exact-gradients, straight-through, bypass or no-gradients.",
+            rich_help_panel="Model",
+        ),
+    ] = None,
+    keep_mode: Annotated[
+        bool, Option("--keep-mode", help="Do not switch to eval mode.", rich_help_panel="Model")
+    ] = False,
+    size: o.Size = None,
+    limit: o.Limit = None,
+    first_label: o.FirstLabel = None,
+    save_images: Annotated[bool, Option("--save-images", help="Also write PNG files.", rich_help_panel="Run")] = False,
+    fail_under: Annotated[
+        float | None, Option(help="Exit with 3 if the interval's lower end is below this share.", rich_help_panel="Run")
+    ] = None,
+    checks: o.Checks = True,
+    seed: o.Seed = 0,
+    device: o.Device = None,
+    batch_size: o.BatchSize = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Attack a model, and report the accuracy that is left."""
+    from bandprobe.defenses.catalog import as_defenses
+    from bandprobe.report.wording import is_robustness
+
+    # What is cheap to check goes first, so that a slip costs no wait.
+    threats = [bp.Threat(each, norm, band, strict) for each in o.budgets(eps, norm)]
+    recipe, defenses = bp.build(attack, "attack"), as_defenses(defense)
+    if fail_under is not None and not 0 <= fail_under <= 1:
+        raise InputError(f"--fail-under is {fail_under:g}. Give a share from 0 to 1, such as 0.4 for 40%.")
+    if fail_under is not None and len(threats) > 1:
+        raise InputError("--fail-under needs one eps. Gate each budget in a run of its own.")
+    network = o.model_from(model, weights, classes, mean, std)
+    images = bp.load_data(data, network, size=size, limit=limit, seed=seed, first_label=first_label)
+    if fail_under is not None and images.peek(1).labels is None:
+        raise InputError("--fail-under needs real labels, and the data has none. Give class folders or a CSV.")
+
+    result = bp.evaluate(
+        network, images, threats, attack=recipe, defense=defenses, source=source or None, targets=targets,
+        adaptive=not grey_box, seed=seed, batch_size=batch_size, device=device, classifier=classifier,
+        assume=assume or (), keep_mode=keep_mode, checks=checks, out=out, save_images=save_images, keep_images=False,
+        overwrite=overwrite,
+    )  # fmt: skip
+    finish(result, out)
+    if fail_under is not None and not is_robustness(result.summary):
+        print("The gate was applied to this attack's accuracy, which is not a robustness figure.", file=sys.stderr)
+    if fail_under is not None and (result.inconclusive or result.interval[0] < fail_under):
+        lower = f"the interval's lower end, {result.interval[0]:.1%}, is below {fail_under:.1%}"
+        print(f"Failed: {'the run is inconclusive' if result.inconclusive else lower}.", file=sys.stderr)
+        raise typer.Exit(BELOW_GATE)
+
+
+def detect(
+    model: o.ModelName,
+    data: o.DataName,
+    detector: Annotated[str, Option(help="Such as pixelcnn or \"mi_pl(pool='cifar10')\".", rich_help_panel="Model")],
+    eps: o.Eps,
+    out: o.Out,
+    norm: o.Norm = "linf",
+    band: o.Band = None,
+    attack: Annotated[
+        list[str] | None, Option(help="Repeat for several. fgsm and mim if left out.", rich_help_panel="Threat")
+    ] = None,
+    calibration: Annotated[
+        str | None, Option(help="Clean data for the threshold; else part of --data.", rich_help_panel="Data")
+    ] = None,
+    false_positives: Annotated[float, Option(help="The share of clean images to flag.", rich_help_panel="Run")] = 0.05,
+    weights: o.Weights = None,
+    classes: o.Classes = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    size: o.Size = None,
+    limit: o.Limit = None,
+    first_label: o.FirstLabel = None,
+    checks: o.Checks = True,
+    seed: o.Seed = 0,
+    device: o.Device = None,
+    batch_size: o.BatchSize = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Calibrate a detector, and test it against attacks, one of which knows of it."""
+    threat, watcher = bp.Threat(parse_number(eps), norm, band), bp.build(detector, "detector")
+    network = o.model_from(model, weights, classes, mean, std)
+    images = bp.load_data(data, network, size=size, first_label=first_label)
+    clean = calibration and bp.load_data(calibration, network, size=size, split="train")
+    result = bp.detect(
+        network, images, watcher, threat, attacks=attack or ("fgsm", "mim"), calibration=clean,
+        false_positive_rate=false_positives, limit=limit, seed=seed, batch_size=batch_size, device=device,
+        checks=checks, out=out, overwrite=overwrite,
+    )  # fmt: skip
+    finish(result, out)

@@ -1,0 +1,56 @@
+"""`bandprobe train`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+import bandprobe as bp
+from bandprobe.cli import options as o
+from bandprobe.core.errors import InputError, printable
+
+
+def train(
+    recipe: Annotated[str, Argument(help="standard, mixup, adversarial, interpolated, pixelcnn or denoiser.")],
+    data: o.DataName,
+    out: o.Out,
+    model: Annotated[
+        str | None, Option(help="The classifier to fine-tune, or to guide the denoiser.", rich_help_panel="Model")
+    ] = None,
+    weights: o.Weights = None,
+    classes: o.Classes = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    size: o.Size = None,
+    limit: o.Limit = None,
+    first_label: o.FirstLabel = None,
+    test: Annotated[str | None, Option(help="Data to measure on, for the card.", rich_help_panel="Data")] = None,
+    test_eps: Annotated[str | None, Option(help="The budget to measure at.", rich_help_panel="Data")] = None,
+    epochs: Annotated[float | None, Option(help="May be a fraction.")] = None,
+    batch_size: Annotated[int | None, Option(min=1)] = None,
+    rate: Annotated[float | None, Option(help="The peak learning rate.")] = None,
+    flip: Annotated[bool | None, Option(help="Mirror at random. By default, colour images only.")] = None,
+    eps: Annotated[str | None, Option(help="The budget; 8/255 if left out.", rich_help_panel="Threat")] = None,
+    norm: o.Norm = "linf",
+    band: o.Band = None,
+    strict: o.Strict = False,
+    attack: Annotated[str | None, Option(help="pgd(steps=3) if left out.", rich_help_panel="Threat")] = None,
+    source: o.Sources = None,
+    seed: o.Seed = 0,
+    device: o.Device = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Train a classifier, a PixelCNN or a denoiser."""
+    plan = bp.build(recipe, "recipe")
+    if norm != "linf" and eps is None:
+        raise InputError("The default budget is for L-inf. Give --eps with --norm.")
+    if model is None and (weights or classes or mean or std):
+        raise InputError("--weights, --classes, --mean and --std describe a model. Give --model too.")
+    threat = bp.Threat(eps or 8 / 255, norm, band, strict) if eps or band else None
+    network = o.model_from(model, weights, classes, mean, std) if model else None
+    images = bp.load_data(data, size=size, limit=limit, seed=seed, first_label=first_label, split="train")
+    folder = bp.train(
+        plan, images, out, model=network, size=size, epochs=epochs, batch_size=batch_size, rate=rate, threat=threat,
+        attack=attack, source=source or None, flip=flip, test=test, seed=seed, device=device, overwrite=overwrite,
+        test_threat=bp.Threat(test_eps, norm, band, strict) if test_eps else None,
+    )  # fmt: skip
+    print(f"Weights and card: {printable(str(folder))}")
