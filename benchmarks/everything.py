@@ -95,6 +95,7 @@ def defense_cell(kind, name):
     guarded = bp.defend(model, spec)
     x = x[: max(1, len(x) // 8)] if guarded.chain[0].passes > 1 or kind == "pixeldefend" else x
     candidates = {peer: lambda x, apply=apply: model(apply(x)) for peer, apply in peers.DEFENSES.get(spec, {}).items()}
+    guarded(x[:1])  # Mixup Inference reads its pool on the first call
     size = 128 if x.shape[-1] <= 32 else 4
     return cell(lambda: in_batches(guarded, size, x), candidates and fastest_peer(candidates, x))
 

@@ -11,6 +11,11 @@ from unittest import mock
 
 import torch
 
+from bandprobe.defenses import pixeldefend
+
+_NETWORK_WORK = (
+    (torch.nn.Module, "__call__"), (torch.autograd, "grad"), (torch.autograd, "backward"), (pixeldefend, "purify"),
+)  # fmt: skip
 # Modules that only route images to a network, or that are a defence's own work.
 _OURS = ("bandprobe.defenses", "bandprobe.models.repairs")
 
@@ -18,7 +23,7 @@ _OURS = ("bandprobe.defenses", "bandprobe.models.repairs")
 class Stopwatch(contextlib.ExitStack):
     def __enter__(self):
         self.inside, self.depth = 0.0, 0
-        for owner, name in ((torch.nn.Module, "__call__"), (torch.autograd, "grad"), (torch.autograd, "backward")):
+        for owner, name in _NETWORK_WORK:
             self.enter_context(mock.patch.object(owner, name, self._timed(getattr(owner, name))))
         self.started = time.perf_counter()
         return self

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bandprobe.attacks.problem import Attack, Problem, Walk
-from bandprobe.core.rows import choose, per_row, row_norm
+from bandprobe.core.rows import choose, per_row, row_norm, slices
 from bandprobe.threat.dct import dct, idct
 
 STARTING_TRIES = 20
@@ -62,6 +62,10 @@ class Boundary(Attack):
     needs_gradients = False
 
     def run(self, problem: Problem) -> Tensor:
+        # Each step makes a dozen image-sized tensors, which a batch at a time stay in cache.
+        return torch.cat([self._walk(problem[rows]) for rows in slices(len(problem), problem.oracle.limit.size)])
+
+    def _walk(self, problem: Problem) -> Tensor:
         walk = Walk(problem, torch.zeros_like(problem.region.clean))
         result = torch.zeros_like(walk.point)
         walk.state.update(
@@ -73,11 +77,12 @@ class Boundary(Attack):
             noise = region.band.apply(noise) if region.band else noise
             started, pace = state["started"], per_row(state["pace"], noise)
             length = row_norm(walk.point)
-            aside = walk.point + noise * (pace * length / row_norm(noise))
+            spread = row_norm(noise)
+            aside = walk.point.addcmul(noise, pace * length / spread)
             # Far from the image the inward step can be long; a sideways step of p turns the point by about p² / 2.
-            inward = aside / row_norm(aside) * length * (1 - pace**2 / 4)
-            fresh = noise / row_norm(noise) * math.sqrt(noise.shape[1:].numel()) * min(1, (step + 1) / STARTING_TRIES)
-            candidate = (region.clean + choose(started, inward, fresh)).clamp(0, 1)
+            inward = aside.mul_(length * (1 - pace**2 / 4) / row_norm(aside))
+            fresh = noise.mul_(math.sqrt(noise.shape[1:].numel()) * min(1, (step + 1) / STARTING_TRIES) / spread)
+            candidate = choose(started, inward, fresh).add_(region.clean).clamp_(0, 1)
             logits = walk.problem.oracle.logits(candidate, walk.problem.draws.fork("model", step))
             kept = problem.fooled(walk.problem.goal.margin(logits))
 

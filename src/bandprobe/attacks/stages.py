@@ -1,5 +1,6 @@
 """Stages: wrappers around the loop's gradient call."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -57,11 +58,19 @@ class Smoothing:
 
     def __call__(self, inner: Gradient, walk: Walk, views: Views) -> Probe:
         probe, band = inner(walk, views), walk.problem.region.band
-        taps = torch.linspace(-3, 3, self.size, dtype=torch.float64).square().div(-2).softmax(0).to(probe.gradient)
-        planes, sides = probe.gradient.flatten(0, 1)[:, None], [(self.size - 1) // 2, self.size // 2] * 2
-        smooth = F.conv2d(F.conv2d(F.pad(planes, sides), taps.view(1, 1, -1, 1)), taps.view(1, 1, 1, -1))
-        smooth = smooth.view_as(probe.gradient)
+        down, across = (
+            _blur(side, self.size, probe.gradient.dtype, probe.gradient.device) for side in walk.point.shape[2:]
+        )
+        smooth = down.T @ (probe.gradient @ across)
         return probe._replace(gradient=band.inside(smooth) if band else smooth)
+
+
+@functools.lru_cache(maxsize=8)
+def _blur(side: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The zero-padded blur of one axis as a matrix, whose product is far quicker than a one-channel convolution."""
+    taps = torch.linspace(-3, 3, size, dtype=torch.float64).square().div(-2).softmax(0)
+    impulses = F.pad(torch.eye(side, dtype=torch.float64)[:, None], [(size - 1) // 2, size // 2])
+    return F.conv1d(impulses, taps.view(1, 1, -1))[:, 0].to(device, dtype)
 
 
 def _as_cross_entropy(probe: Probe, walk: Walk) -> Tensor:
