@@ -1,12 +1,17 @@
+from unittest import mock
+
 import pytest
 import timm
 import torch
 from helpers import generator
 from torch import nn
+from transformers import ViTConfig, ViTForImageClassification
 
+import bandprobe as bp
+from bandprobe.models import accelerated, kernels
 from bandprobe.models.adapter import Adapter
 from bandprobe.models.fast import fast_copy
-from bandprobe.models.kernels import Stem, Winograd
+from bandprobe.models.kernels import CoarseBackward, Pointwise, Stem, Winograd
 
 
 def value_and_gradient(function, x):
@@ -16,9 +21,9 @@ def value_and_gradient(function, x):
     return output.detach(), torch.autograd.grad((output * weights).sum(), x)[0]
 
 
-def assert_same(first, second, x):
+def assert_same(first, second, x, tolerance=2e-3):
     for a, b in zip(value_and_gradient(first, x), value_and_gradient(second, x), strict=True):
-        assert a.shape == b.shape and (a - b).norm() <= 2e-3 * a.norm()
+        assert a.shape == b.shape and (a - b).norm() <= tolerance * a.norm()
 
 
 @pytest.mark.parametrize("size", [(7, 7), (8, 12), (13, 5), (1, 1)])
@@ -35,6 +40,55 @@ def test_winograd_equals_the_convolution(size, bias):
 def test_the_stem_equals_the_convolution(kernel, stride, padding, size):
     layer = nn.Conv2d(3, 6, kernel, stride, padding).requires_grad_(False)
     assert_same(layer, Stem(layer), torch.randn(2, 3, *size, generator=generator()))
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 6), (2, 3, 4, 6), (1, 1, 6)])
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_pointwise_convolution_equals_the_linear_layer(shape, bias):
+    layer = nn.Linear(6, 9, bias=bias).requires_grad_(False)
+    assert_same(layer, Pointwise(layer), torch.randn(shape, generator=generator()), 1e-6)
+
+
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(3, 1, 1), (3, 2, 1), (1, 2, 0), ((5, 2), (3, 2), (0, 1))])
+@pytest.mark.parametrize("size", [(8, 8), (9, 13)])
+def test_a_coarse_backward_pass_is_near_and_its_forward_pass_exact(kernel, stride, padding, size):
+    layer, x = nn.Conv2d(5, 7, kernel, stride, padding), torch.randn(2, 5, *size, generator=generator())
+    assert torch.equal(CoarseBackward(layer)(x), layer(x))
+    assert_same(layer, CoarseBackward(layer), x, 1e-2)
+
+
+@pytest.mark.parametrize("lead", [False, True])
+def test_a_transformer_that_reads_its_layers_weights_is_copied_too(lead, monkeypatch):
+    monkeypatch.setattr(kernels, "CONVOLUTIONS_LEAD", lead)
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = Adapter(ViTForImageClassification(ViTConfig(image_size=32, num_labels=5, **sizes)).eval())
+    fast, _ = fast_copy(model, x := torch.rand(2, 3, 32, 32, generator=generator()))
+    kinds = {type(module) for module in fast.model.modules()}
+    assert Stem in kinds and (Pointwise in kinds) == lead
+    assert_same(model, fast, x)
+
+
+@pytest.mark.parametrize(
+    ("pixels", "defense", "coarse"),
+    [(0, None, True), (0, "median", True), (10**6, None, False), (0, "post_average(approx, 2)", False)],
+)
+def test_only_large_jobs_whose_defences_need_no_gradient_get_a_coarse_one(pixels, defense, coarse, monkeypatch):
+    monkeypatch.setattr(accelerated, "cpu_has_bfloat16", lambda: True)
+    monkeypatch.setattr(accelerated, "COARSE_PIXELS", pixels)
+    x = torch.rand(2, 3, 32, 32, generator=generator())
+    with mock.patch.object(CoarseBackward, "forward", autospec=True, side_effect=CoarseBackward.forward) as calls:
+        bp.craft("builtin:cifar10-pgd", x, bp.Threat(8 / 255), attack="fgsm", defense=defense, device="cpu")
+    assert calls.called == coarse
+
+
+def test_a_gradient_that_bfloat16_would_spoil_stays_exact(monkeypatch):
+    monkeypatch.setattr(accelerated, "cpu_has_bfloat16", lambda: True)
+    model = with_statistics(nn.Sequential(nn.Conv2d(16, 32, 1), nn.Conv2d(32, 16, 1), nn.Flatten(), nn.Linear(64, 3)))
+    exact, x = Adapter(model.requires_grad_(False)), torch.rand(2, 16, 2, 2, generator=generator())
+    assert accelerated.accelerated(exact, x, accelerated.COARSE_PIXELS)[0] is not exact
+    # The two halves of the hidden layer now nearly cancel.
+    model[0].weight[16:], model[1].weight[:, 16:] = model[0].weight[:16], -1.001 * model[1].weight[:, :16]
+    assert accelerated.accelerated(exact, x, accelerated.COARSE_PIXELS)[0] is exact
 
 
 def with_statistics(model):

@@ -13,11 +13,11 @@ import pytest
 import torch
 from helpers import Wrapped, patterns, trained_net
 from scipy.stats import binomtest
+from study_files import other, write_study
 
 import bandprobe as bp
 from bandprobe.core.files import claimed_folder
 from bandprobe.core.statistics import paired_test
-from studies import other, write_study
 
 EPS = 12 / 255
 
@@ -272,7 +272,7 @@ def test_targets_and_detector_scores_get_columns(tmp_path):
         (('["net", "other"]\n', '["net", "othre"]\n'), "Did you mean 'other'"),
         (("seeds = [0, 1]", "seeds = [0, 1.5]"), "grid 3: seeds is 1.5"),
         (("seeds = [0, 1]", f"seeds = {list(range(1000))}"), "12,012 cells, and the limit is 10,000"),
-        (('"studies.py:other"', '{ model = "studies.py:other", wieghts = "x" }'), "Did you mean 'weights'"),
+        (('"study_files.py:other"', '{ model = "study_files.py:other", wieghts = "x" }'), "Did you mean 'weights'"),
         (('"data.npz"', '"gone.npz"'), "no file or folder"),
     ],
 )

@@ -9,7 +9,7 @@ import threading
 import time
 
 import pytest
-from studies import write_study
+from study_files import write_study
 
 import bandprobe as bp
 
@@ -29,7 +29,7 @@ def wait_for_shards(out, count, alive):
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_a_run_that_is_killed_at_a_random_moment_carries_on(tmp_path, plain_rows, stop):
-    study, out, dice = write_study(tmp_path, "studies.py:slow"), tmp_path / "out", random.Random(stop)
+    study, out, dice = write_study(tmp_path, "study_files.py:slow"), tmp_path / "out", random.Random(stop)
     command = [sys.executable, "-c", "from bandprobe.cli.main import main; main()", "run", study, "--out", out]
     with subprocess.Popen(command, env={**os.environ, "OMP_NUM_THREADS": "1"}, stderr=subprocess.PIPE) as process:
         wait_for_shards(out, dice.randint(1, 12), lambda: process.poll() is None)
@@ -43,7 +43,7 @@ def test_a_run_that_is_killed_at_a_random_moment_carries_on(tmp_path, plain_rows
 
 
 def test_two_workers_give_the_same_rows_though_one_dies(tmp_path, plain_rows, capsys):
-    study = write_study(tmp_path, "studies.py:mortal")
+    study = write_study(tmp_path, "study_files.py:mortal")
     (tmp_path / "planner").write_text(str(os.getpid()))
     (tmp_path / "armed").touch()
     assert bp.run(study, tmp_path / "out", workers=2).per_image().equals(plain_rows)
@@ -57,7 +57,7 @@ def test_a_ray_run_that_loses_a_node_gives_the_same_rows(tmp_path, plain_rows, m
     utilities = pytest.importorskip("ray.cluster_utils")
     node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 80 * 2**20}
     cluster = utilities.Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
-    study, out, finished = write_study(tmp_path, "studies.py:slow"), tmp_path / "out", threading.Event()
+    study, out, finished = write_study(tmp_path, "study_files.py:slow"), tmp_path / "out", threading.Event()
     try:
         second = cluster.add_node(**node)
 

@@ -15,7 +15,7 @@ from bandprobe.core.errors import InputError, located, quoted, suggest
 from bandprobe.core.randomness import Draws, seed_globals
 from bandprobe.core.registry import spec_of
 from bandprobe.defenses.catalog import OwnPreprocessor
-from bandprobe.defenses.contract import Defense, Pipeline
+from bandprobe.defenses.contract import Defense, Pipeline, Preprocessor
 from bandprobe.models.accelerated import accelerated
 from bandprobe.models.adapter import Adapter, predictions
 from bandprobe.models.fast import fast_copy
@@ -106,11 +106,12 @@ class Subject:
         self._fast = self._fast or fast_copy(self.pipeline.model, self.probe[:2])
         model, slack = self._fast
         chain = tuple(self.pipeline.defenses if defenses is None else defenses)
-        if repair is None:
-            # Repairs watch every operation, which autocast and a compiler would hide from them.
+        # Repairs watch every operation, which autocast and a compiler would hide from them. And a defence that calls
+        # the model may use its gradient, so that a rounded one would make it another defence than the judge's.
+        if repair is None and all(isinstance(defense, Preprocessor) for defense in chain):
             self._accelerated = self._accelerated or accelerated(model, self.probe[:2], self.pixels)
             model, slack = self._accelerated[0], slack + self._accelerated[1]
-        else:
+        elif repair is not None:
             evidence = evidence or Evidence()
             if self.classifier:
                 repair = replace(repair, classifier=submodule(model.model, self.classifier))

@@ -1,5 +1,6 @@
-"""Half precision and compilation for the gradient passes of an attacker's copy on a GPU."""
+"""Lower precision and compilation for the gradient passes of an attacker's copy."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -9,10 +10,13 @@ from bandprobe.core.batching import is_out_of_memory
 from bandprobe.core.randomness import seed_globals
 from bandprobe.models.adapter import Adapter
 from bandprobe.models.classifier import Model, scores_in
+from bandprobe.models.fast import coarse_copy
 
 DEVICES = ("cuda",)
 # Compiling takes about as long as attacking this many pixels, so a smaller job is better off without.
 COMPILE_PIXELS = 20_000 * 224**2
+# A smaller job on a CPU would spend on the check what bfloat16 saves it.
+COARSE_PIXELS = 16 * 224**2
 MAX_ERROR, MIN_COSINE = 0.005, 0.98  # in shares of the logits' spread, and between gradients
 
 
@@ -34,13 +38,10 @@ class Accelerated(nn.Module):
 
 def accelerated(exact: Adapter, probe: Tensor, pixels: int) -> tuple[Adapter, float]:
     """The quickest form whose logits and gradients agree with `exact` on `probe`, and the slack that it adds."""
-    if probe.device.type not in DEVICES or exact.like is None or exact.like.dtype != torch.float32:
-        return exact, 0.0
-    choices = [(True, True), (False, True)] * (pixels >= COMPILE_PIXELS) + [(True, False)]
-    for half, compiled in choices:
+    for build in _forms(exact, probe.device, pixels):
         try:
             wanted, slope = _logits_and_gradient(exact, probe)
-            candidate = exact.around(Accelerated(exact.model, half, compiled))
+            candidate = exact.around(build())
             logits, gradient = _logits_and_gradient(candidate, probe)
         except Exception as failure:
             if is_out_of_memory(failure):
@@ -50,6 +51,23 @@ def accelerated(exact: Adapter, probe: Tensor, pixels: int) -> tuple[Adapter, fl
         if error <= MAX_ERROR * spread and torch.cosine_similarity(gradient, slope, eps=1e-30).min() >= MIN_COSINE:
             return candidate, 3 * error
     return exact, 0.0
+
+
+def _forms(exact: Adapter, device: torch.device, pixels: int) -> list[Callable[[], Model]]:
+    if exact.like is None or exact.like.dtype != torch.float32 or not isinstance(exact.model, nn.Module):
+        return []
+    if device.type in DEVICES:
+        choices = [(True, True), (False, True)] * (pixels >= COMPILE_PIXELS) + [(True, False)]
+        return [functools.partial(Accelerated, exact.model, *choice) for choice in choices]
+    if device.type == "cpu" and pixels >= COARSE_PIXELS and cpu_has_bfloat16():
+        return [functools.partial(coarse_copy, exact.model)]
+    return []
+
+
+def cpu_has_bfloat16() -> bool:
+    # Torch can be told to use narrower instructions than the CPU has, and older releases cannot list them.
+    listed: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    return bool(listed.get("avx512_bf16")) and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _logits_and_gradient(adapter: Adapter, probe: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from bandprobe.core.batching import is_out_of_memory
 from bandprobe.core.randomness import seed_globals
 from bandprobe.models.adapter import Adapter
-from bandprobe.models.kernels import faster_convolution
+from bandprobe.models.kernels import CoarseBackward, faster_layer, is_dense
 
 TOLERANCE = 1e-3
+COARSE_CHANNELS = 16  # with fewer, converting the gradient costs what the products save
 
 
 def fast_copy(original: Adapter, probe: Tensor) -> tuple[Adapter, float]:
@@ -68,8 +69,19 @@ def _optimised(original: Adapter, probe: Tensor, channels_last: bool) -> nn.Modu
             # They commute, and the ReLU has less to do after the pooling.
             replacements.update({first: nn.Identity(), second: nn.Sequential(second, nn.ReLU())})
     if channels_last:
-        convolutions = (layer for layer in shapes if isinstance(layer, nn.Conv2d))
-        replacements.update({layer: faster_convolution(layer, shapes[layer]) for layer in convolutions})
+        replacements = {layer: faster_layer(layer, shape) for layer, shape in shapes.items()} | replacements
+    return _with_replacements(model, replacements)
+
+
+def coarse_copy(model: nn.Module) -> nn.Module:
+    """The same model on the same weights, with the backward pass of its convolutions in bfloat16."""
+    model = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d) and _is_plain(layer)]
+    worthwhile = (layer for layer in layers if is_dense(layer) and min(layer.weight.shape[:2]) >= COARSE_CHANNELS)
+    return _with_replacements(model, {layer: CoarseBackward(layer) for layer in worthwhile})
+
+
+def _with_replacements(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> nn.Module:
     for parent in list(model.modules()):
         for name, child in list(parent._modules.items()):
             if child in replacements:
@@ -120,7 +132,7 @@ def _is_plain(layer: nn.Module) -> bool:
         type(layer).__name__ == "BatchNormAct2d" and isinstance(layer, nn.BatchNorm2d)
     ):
         return not layer.training and layer.running_mean is not None
-    return type(layer) in (nn.Conv2d, nn.MaxPool2d, nn.ReLU)
+    return type(layer) in (nn.Conv2d, nn.Linear, nn.MaxPool2d, nn.ReLU)
 
 
 def _users(output: Tensor) -> Counter[object]:

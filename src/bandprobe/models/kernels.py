@@ -1,4 +1,4 @@
-"""Faster forms of frozen convolutions. They compute the same function and only the input's gradient."""
+"""Faster forms of frozen layers on a CPU. They compute the same function and only the input's gradient."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,21 +18,48 @@ _FILTER = [
 ]  # fmt: skip
 _OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
 # Below these, the transforms and the padding of tiles cost more than Winograd's fewer products save.
-WINOGRAD_CHANNELS, WINOGRAD_SIDE = 128, 7
+WIDE_CHANNELS, WINOGRAD_SIDE = 128, 7
+# Torch's convolutions use AVX-512 on any CPU that has it. On AMD's, its matrix products run at half their rate.
+CONVOLUTIONS_LEAD = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def faster_convolution(layer: nn.Conv2d, shape: torch.Size) -> nn.Module:
+def faster_layer(layer: nn.Module, shape: torch.Size) -> nn.Module:
     """The layer in the form that is fastest for inputs of this shape."""
-    layer.to(memory_format=torch.channels_last)
-    plain = layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
-    if not (plain and layer.weight.is_cpu and layer.weight.dtype == torch.float32) or isinstance(layer.padding, str):
+    if isinstance(layer, nn.Linear) and _is_cpu_float(layer.weight):
+        on_tokens = len(shape) > 2 and min(layer.weight.shape) >= WIDE_CHANNELS
+        return Pointwise(layer) if on_tokens and CONVOLUTIONS_LEAD else layer
+    if not isinstance(layer, nn.Conv2d) or not is_dense(layer.to(memory_format=torch.channels_last)):
         return layer
-    wide = min(layer.in_channels, layer.out_channels) >= WINOGRAD_CHANNELS and min(shape[-2:]) >= WINOGRAD_SIDE
-    if wide and (layer.kernel_size, layer.stride, layer.padding) == ((3, 3), (1, 1), (1, 1)):
+    wide = min(layer.in_channels, layer.out_channels) >= WIDE_CHANNELS and min(shape[-2:]) >= WINOGRAD_SIDE
+    if wide and (layer.kernel_size, layer.stride, layer.padding) == ((3, 3), (1, 1), (1, 1)) and not CONVOLUTIONS_LEAD:
         return Winograd(layer)
     if layer.in_channels <= 4 and layer.stride[0] == layer.stride[1] > 1:
         return Stem(layer)
     return layer
+
+
+def is_dense(layer: nn.Conv2d) -> bool:
+    """Whether it is the ordinary kind of convolution, which the forms here can replace."""
+    plain = layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
+    return plain and _is_cpu_float(layer.weight) and not isinstance(layer.padding, str)
+
+
+def _is_cpu_float(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32
+
+
+class StandIn(nn.Module):
+    """Models read their layers' attributes, such as the weight's type, so the replaced layer answers for those."""
+
+    layer: Any
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def __getattr__(self, name: str) -> Any:
+        layer = super().__getattr__("layer")
+        return self._modules[name] if name in self._modules else getattr(layer, name)
 
 
 class _Linear(torch.autograd.Function):
@@ -48,17 +75,16 @@ class _Linear(torch.autograd.Function):
         return context.transpose(gradient, context.size), None, None
 
 
-class Winograd(nn.Module):
+class Winograd(StandIn):
     """A 3 x 3 convolution as three matrix products, with a quarter of the multiplications."""
 
     def __init__(self, layer: nn.Conv2d) -> None:
-        super().__init__()
+        super().__init__(layer)
         self.into, filters, self.out_of = (
             torch.kron(*[torch.tensor(rows, dtype=torch.float32)] * 2) for rows in (_INPUT, _FILTER, _OUTPUT)
         )
         taps = layer.weight.permute(2, 3, 1, 0).reshape(9, -1)
         self.filters = (filters @ taps).view(36, layer.in_channels, layer.out_channels)
-        self.bias = layer.bias
 
     def forward(self, x: Tensor) -> Tensor:
         return _Linear.apply(x, self._apply_filters, self._transposed)
@@ -98,15 +124,15 @@ def _each(transform: Tensor, tiles: Tensor) -> Tensor:
     return torch.bmm(transform.expand(len(tiles), -1, -1), tiles)
 
 
-class Stem(nn.Module):
+class Stem(StandIn):
     """A strided first layer. Its backward pass writes too few channels to vectorise, so we give each phase its own."""
 
     def __init__(self, layer: nn.Conv2d) -> None:
-        super().__init__()
-        self.layer, self.stride = layer, layer.stride[0]
+        super().__init__(layer)
+        self.factor = layer.stride[0]
         height, width = layer.kernel_size
-        whole_strides = F.pad(layer.weight.contiguous(), (0, -width % self.stride, 0, -height % self.stride))
-        phases = F.pixel_unshuffle(whole_strides, self.stride).transpose(0, 1).flip(2, 3)
+        whole_strides = F.pad(layer.weight.contiguous(), (0, -width % self.factor, 0, -height % self.factor))
+        phases = F.pixel_unshuffle(whole_strides, self.factor).transpose(0, 1).flip(2, 3)
         self.phases = phases.contiguous(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -114,6 +140,39 @@ class Stem(nn.Module):
 
     def _transposed(self, gradient: Tensor, size: torch.Size) -> Tensor:
         reach = [side - 1 for side in self.phases.shape[-2:]]
-        padded = F.pixel_shuffle(F.conv2d(gradient, self.phases, padding=reach).contiguous(), self.stride)
+        padded = F.pixel_shuffle(F.conv2d(gradient, self.phases, padding=reach).contiguous(), self.factor)
         top, left = map(int, self.layer.padding)
         return F.pad(padded, (-left, size[1] + left - padded.shape[3], -top, size[0] + top - padded.shape[2]))
+
+
+class Pointwise(StandIn):
+    """A linear layer over tokens, as a 1 x 1 convolution over a column of pixels."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__(layer)
+        self.convolution = nn.Conv2d(layer.in_features, layer.out_features, 1, device="meta")
+        taps = layer.weight[:, None, None].permute(0, 3, 1, 2)
+        self.convolution.weight, self.convolution.bias = nn.Parameter(taps, requires_grad=False), layer.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        pixels = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+        return self.convolution(pixels).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+
+
+class CoarseBackward(StandIn):
+    """A convolution whose backward pass runs in bfloat16.
+
+    That pass is linear, so the rounding stays small. In the forward pass it would flip ReLUs and turn the gradient.
+    """
+
+    def __init__(self, layer: nn.Conv2d) -> None:
+        super().__init__(layer)
+        self.taps = layer.weight.detach().bfloat16()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _Linear.apply(x, self.layer, self._transposed)
+
+    def _transposed(self, gradient: Tensor, size: torch.Size) -> Tensor:
+        stride, padding = self.layer.stride, self.layer.padding
+        unread = [(a + 2 * b - c) % d for a, b, c, d in zip(size, padding, self.taps.shape[2:], stride, strict=True)]
+        return F.conv_transpose2d(gradient.bfloat16(), self.taps, None, stride, padding, unread).float()

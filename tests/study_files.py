@@ -18,7 +18,7 @@ attacks = ["mim(steps=3)"]
 
 [names]
 net = "{net}"
-other = "studies.py:other"
+other = "study_files.py:other"
 
 [[grid]]
 name = "White"
@@ -40,11 +40,11 @@ seeds = [0, 1]
 """
 
 
-def write_study(folder, net="studies.py:net"):
+def write_study(folder, net="study_files.py:net"):
     x, y = patterns(20)
     folder.mkdir(exist_ok=True)
     np.savez(folder / "data.npz", x=x.numpy(), y=y.numpy())
-    for name in ("studies.py", "helpers.py"):
+    for name in ("study_files.py", "helpers.py"):
         shutil.copy(Path(__file__).with_name(name), folder)
     (folder / "study.toml").write_text(STUDY.format(net=net))
     return folder / "study.toml"
