@@ -6,8 +6,6 @@ time that is spent outside networks. Ours include all set-up. The peer and its b
 
 import argparse
 import functools
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,7 +15,7 @@ from pathlib import Path
 import peers
 import torch
 from stopwatch import Stopwatch
-from timing import data_folder, hardware, seconds
+from timing import data_folder, hardware, measured, seconds
 
 import bandprobe as bp
 from bandprobe.core.progress import log
@@ -60,16 +58,17 @@ def fastest_peer(candidates, *tensors):
     return name, lambda: in_batches(work, size, *tensors)
 
 
-def cell(work, peer=None):
+def cell(work, peer=None, compared=None):
     """Short work is repeated, taking turns with the peer, and the best times count."""
-    watches, theirs, started = [], [], time.perf_counter()
+    watches, ours, theirs, started = [], [], [], time.perf_counter()
     while not watches or (len(watches) < 7 and time.perf_counter() - started < 3):
         with Stopwatch() as watch:
             work()
         watches.append(watch)
+        ours.append(seconds(compared) if compared else watch.total)
         theirs += [seconds(peer[1])] if peer else []
     watch = min(watches, key=lambda each: each.total)
-    versus = [f"{min(theirs) / watch.total:.2f} x {peer[0]}"] if peer else []
+    versus = [f"{min(theirs) / min(ours):.2f} x {peer[0]}"] if peer else []
     return ", ".join([f"{watch.total:.3g} s", *versus, f"{1 - watch.inside / watch.total:.0%}"])
 
 
@@ -94,10 +93,13 @@ def defense_cell(kind, name):
     spec = DEFENSE_SPECS.get(kind, kind)
     guarded = bp.defend(model, spec)
     x = x[: max(1, len(x) // 8)] if guarded.chain[0].passes > 1 or kind == "pixeldefend" else x
-    candidates = {peer: lambda x, apply=apply: model(apply(x)) for peer, apply in peers.DEFENSES.get(spec, {}).items()}
     guarded(x[:1])  # Mixup Inference reads its pool on the first call
     size = 128 if x.shape[-1] <= 32 else 4
-    return cell(lambda: in_batches(guarded, size, x), candidates and fastest_peer(candidates, x))
+    work = functools.partial(in_batches, guarded, size, x)
+    if spec not in peers.DEFENSES:
+        return cell(work)
+    # The model's time would drown the difference, so the comparison with a peer is made without it.
+    return cell(work, fastest_peer(peers.DEFENSES[spec], x), functools.partial(in_batches, guarded.chain[0], size, x))
 
 
 def recipe_cell(recipe, count):
@@ -111,13 +113,8 @@ def command(*words, watched=True):
     """Seconds, the share of them outside networks, and the peak memory in MB."""
     program = [sys.executable, Path(__file__).with_name("stopwatch.py")]
     program = program if watched else [Path(sys.executable).with_name("bandprobe")]
-    started = time.perf_counter()
-    with subprocess.Popen([*program, *map(str, words)], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
-        errors = process.stderr.read().decode()
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, errors
-    taken = time.perf_counter() - started
-    return taken, 1 - float(errors.split()[-1]) / taken if watched else None, usage.ru_maxrss / 1024
+    taken, memory, errors = measured(*program, *words)
+    return taken, 1 - float(errors.split()[-1]) / taken if watched else None, memory
 
 
 def commands():

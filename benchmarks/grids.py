@@ -1,8 +1,6 @@
 """The white-box sweep of Sharma et al.'s Figure 2 beside a loop over torchattacks, and a store of a million rows."""
 
 import argparse
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -10,7 +8,7 @@ from pathlib import Path
 
 import torch
 import torchattacks
-from timing import data_folder, hardware
+from timing import data_folder, hardware, measured
 
 import bandprobe as bp
 
@@ -64,12 +62,9 @@ def store(folder, _):
         "defenses": ["none", *(f"bit_depth({n})" for n in range(4, 8))],
     }
     bp.run({**study, "sources": "grey-box", "shard": 1000}, folder, device="cpu")
-    work = "import sys, bandprobe as bp; s = bp.load_study(sys.argv[1]); s.report(); print(s.per_image().shape)"
-    started = time.perf_counter()
-    with subprocess.Popen([sys.executable, "-c", work, folder]) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    print(f"opened, reported and loaded in {time.perf_counter() - started:.0f} s and {usage.ru_maxrss / 1024:.0f} MB")
+    work = "import sys, bandprobe as bp; s = bp.load_study(sys.argv[1]); s.report(); assert len(s.per_image()) == 10**6"
+    taken, memory, _ = measured(sys.executable, "-c", work, folder)
+    print(f"1,000 cells of 1,000 images: opened, reported and loaded in {taken:.0f} s and {memory:.0f} MB")
 
 
 def main():

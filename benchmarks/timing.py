@@ -3,6 +3,7 @@
 import importlib
 import os
 import platform
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -27,6 +28,25 @@ def seconds(work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
+
+
+_LAUNCHER = """
+import resource, subprocess, sys, time
+started = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+"""
+
+
+def measured(*command: object) -> tuple[float, float, str]:
+    """A program's seconds, peak memory in MB and error stream.
+
+    A process inherits its parent's peak, so a small one starts it.
+    """
+    done = subprocess.run([sys.executable, "-c", _LAUNCHER, *map(str, command)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    taken, memory = map(float, done.stdout.split())
+    return taken, memory, done.stderr
 
 
 def best_seconds(contenders: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:

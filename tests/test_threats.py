@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from helpers import generator, linear_problem, patterns
 
 import bandprobe as bp
+from bandprobe.core import products
 from bandprobe.threat.dct import dct, idct
 
 SHAPES = [(1, 32, 32), (3, 9, 14), (4, 13, 7)]
@@ -119,3 +120,12 @@ def test_strict_attacks_come_near_the_linear_programs_optimum(band, attack, shar
 def test_bad_threats(options, message):
     with pytest.raises(bp.InputError, match=message):
         bp.Threat(**options)
+
+
+@pytest.mark.parametrize("lead", [False, True])
+@pytest.mark.parametrize("band", ["low(70)", "high(20)", "high(100)", "mid(60)", "random(30)"])
+def test_large_images_are_filtered_as_by_scipy(band, lead, monkeypatch):
+    monkeypatch.setattr(products, "CONVOLUTIONS_LEAD", lead)
+    x, band = torch.randn(2, 3, 130, 150, generator=generator()), bp.build(band)
+    np.testing.assert_allclose(scipy_dct(band(x)), scipy_dct(x) * band.mask(130, 150).numpy(), atol=1e-4)
+    np.testing.assert_allclose(scipy_dct(band(x[0, :1])), scipy_dct(band(x))[0, :1], atol=1e-4)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bandprobe.attacks.loop import Gradient
 from bandprobe.attacks.problem import Probe, View, Walk
+from bandprobe.core.products import left, right
 from bandprobe.core.rows import choose, per_row, row_norm, straight_through
 from bandprobe.threat.dct import dct, idct
 
@@ -61,7 +62,7 @@ class Smoothing:
         down, across = (
             _blur(side, self.size, probe.gradient.dtype, probe.gradient.device) for side in walk.point.shape[2:]
         )
-        smooth = down.T @ (probe.gradient @ across)
+        smooth = left(down.T, right(probe.gradient, across))
         return probe._replace(gradient=band.inside(smooth) if band else smooth)
 
 

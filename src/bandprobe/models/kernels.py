@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bandprobe.core.products import CONVOLUTIONS_LEAD, as_pixels
+
 # Winograd's F(4 x 4, 3 x 3) with the points 0, ±1, ±2 and infinity (Lavin and Gray, 2016).
 _INPUT = [
     [4, 0, -5, 0, 1, 0], [0, -4, -4, 1, 1, 0], [0, 4, -4, -1, 1, 0],
@@ -19,8 +21,6 @@ _FILTER = [
 _OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
 # Below these, the transforms and the padding of tiles cost more than Winograd's fewer products save.
 WIDE_CHANNELS, WINOGRAD_SIDE = 128, 7
-# Torch's convolutions use AVX-512 on any CPU that has it. On AMD's, its matrix products run at half their rate.
-CONVOLUTIONS_LEAD = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def faster_layer(layer: nn.Module, shape: torch.Size) -> nn.Module:
@@ -155,8 +155,7 @@ class Pointwise(StandIn):
         self.convolution.weight, self.convolution.bias = nn.Parameter(taps, requires_grad=False), layer.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        pixels = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
-        return self.convolution(pixels).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+        return self.convolution(as_pixels(x)).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 
 class CoarseBackward(StandIn):

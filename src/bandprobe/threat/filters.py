@@ -1,8 +1,10 @@
 """Linear maps on images, written as a few small matrix products."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from bandprobe.core.products import left, right
 from bandprobe.threat.dct import basis
 
 
@@ -15,16 +17,13 @@ class SeparableFilter:
 
     def __call__(self, x: Tensor) -> Tensor:
         # Shrinking the narrower side first makes the later products small.
-        if len(self.rows) < len(self.columns):
-            return self.rows.T @ (self._weighted(self.rows @ x @ self.columns.T) @ self.columns)
-        return self.rows.T @ self._weighted(self.rows @ (x @ self.columns.T)) @ self.columns
+        rows, columns = self.rows, self.columns
+        if len(rows) < len(columns):
+            return left(rows.T, right(self._weighted(right(left(rows, x), columns.T)), columns))
+        return right(left(rows.T, self._weighted(left(rows, right(x, columns.T)))), columns)
 
     def _weighted(self, coefficients: Tensor) -> Tensor:
         return coefficients if self.gain is None else coefficients * self.gain
-
-    def cost(self) -> int:
-        narrow, wide = sorted((len(self.rows), len(self.columns)))
-        return narrow * (wide + self.rows.shape[1])
 
 
 class DctFilter:
@@ -32,15 +31,24 @@ class DctFilter:
 
     def __init__(self, gain: Tensor, like: Tensor) -> None:
         # A rim or a ring is two thin strips, which cost far less than their bounding box.
-        height, width = gain.shape[-2:]
-        columns_from = int(gain.reshape(-1, height, width)[:, 0].any(0).int().argmax())
-        right = torch.arange(width) >= columns_from
-        whole, strips = _blocks([gain], like), _blocks([gain * right, gain * ~right], like)
-        self.blocks = min(whole, strips, key=lambda blocks: sum(block.cost() for block in blocks))
+        beyond = torch.arange(gain.shape[-1]) >= _cheapest_split(gain.reshape(-1, *gain.shape[-2:]).any(0))
+        self.blocks = _blocks([gain * beyond, gain * ~beyond], like)
 
     def __call__(self, x: Tensor) -> Tensor:
         first, *others = (block(x) for block in self.blocks)
         return sum(others, first)
+
+
+def _cheapest_split(used: Tensor) -> int:
+    """The column at which to cut the coefficients into two blocks, or 0 to keep them in one."""
+
+    def costs(mask: Tensor) -> Tensor:
+        """Of the blocks that hold the first 0, 1, 2... columns."""
+        rows, columns = mask.cummax(1).values.sum(0), mask.any(0).cumsum(0)
+        return F.pad(rows.minimum(columns) * (rows.maximum(columns) + len(mask)), (1, 0))
+
+    totals = costs(used) + costs(used.flip(1)).flip(0)
+    return int(totals.argmin()) if totals.min() < 0.9 * totals[0] else 0  # a second block has its overhead
 
 
 def _blocks(gains: list[Tensor], like: Tensor) -> list[SeparableFilter]:

@@ -11,6 +11,7 @@ from bandprobe.threat.threat import Threat
 
 STRICT_LEAK = 5e-4
 STRICT_ITERATIONS = 1000
+NEARING_ITERATIONS = 10  # of those, how many seek the nearest allowed point and not just any
 # A strict step follows the gradient, not its sign, and must overshoot for the projection to reach the corners.
 STRICT_GAIN = 4.0
 
@@ -92,9 +93,10 @@ class Region:
         return point.add_(self.clean).clamp_(0, 1).sub_(self.clean)
 
     def _project_strictly(self, point: Tensor) -> Tensor:
-        """Dykstra's alternating projections, in their accelerated dual form. Every iterate obeys ball and box.
+        """Dykstra's projections in their accelerated dual form, and then plain ones, which cut their slow tail short.
 
-        A row that never settles has no room in the band (a black image, say) and gets no perturbation.
+        Every iterate obeys ball and box. A row that never settles has no room in the band (a black image, say) and gets
+        no perturbation.
         """
         assert self.band is not None
         result, region = torch.zeros_like(point), self
@@ -104,8 +106,10 @@ class Region:
             allowed = region._into_ball_and_box(ahead.clone())
             outside = allowed - self.band.inside(allowed)
             settled = _share(outside, allowed) <= STRICT_LEAK
-            before, shifted = shifted, ahead - outside
-            ahead = torch.lerp(before, shifted, 1 + iteration / (iteration + 3))
+            late = iteration - NEARING_ITERATIONS
+            anchor, age = (ahead, iteration) if late < 0 else (allowed, late)
+            before, shifted = shifted, anchor - outside
+            ahead = torch.lerp(before, shifted, 1 + age / (age + 3))
             if settled.any():
                 result[rows] = choose(settled, allowed, result[rows])
                 if settled.all():

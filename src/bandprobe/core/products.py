@@ -1,0 +1,32 @@
+"""Products of a stack of images with one matrix."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Torch's convolutions use AVX-512 on any CPU that has it. On AMD's, its matrix products run at half their rate.
+CONVOLUTIONS_LEAD = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_LARGE = 64 * 128  # entries of a matrix. With fewer, setting up a convolution costs more than it saves.
+
+
+def left(matrix: Tensor, x: Tensor) -> Tensor:
+    """`matrix @ x`."""
+    if not _as_convolution(matrix):
+        return matrix @ x
+    return F.conv1d(x.reshape(-1, *x.shape[-2:]), matrix[:, :, None]).reshape(*x.shape[:-2], len(matrix), -1)
+
+
+def right(x: Tensor, matrix: Tensor) -> Tensor:
+    """`x @ matrix`."""
+    if not _as_convolution(matrix):
+        return x @ matrix
+    return F.conv2d(as_pixels(x), matrix.T[:, :, None, None]).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+
+
+def as_pixels(x: Tensor) -> Tensor:
+    """Each vector along the last axis as one pixel of a channels-last image, for a 1 x 1 convolution to multiply."""
+    return x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+
+
+def _as_convolution(matrix: Tensor) -> bool:
+    return CONVOLUTIONS_LEAD and matrix.numel() >= _LARGE and matrix.is_cpu and matrix.dtype == torch.float32
