@@ -12,6 +12,7 @@ from bandprobe.threat.threat import Threat
 STRICT_LEAK = 5e-4
 STRICT_ITERATIONS = 1000
 NEARING_ITERATIONS = 10  # of those, how many seek the nearest allowed point and not just any
+DWINDLED = 1e-4  # of the energy that a row began with
 # A strict step follows the gradient, not its sign, and must overshoot for the projection to reach the corners.
 STRICT_GAIN = 4.0
 
@@ -86,7 +87,7 @@ class Region:
         if self.band is None:
             return images.new_zeros(len(images))
         change = images - self.clean
-        return _share(change - self.band.inside(change), change)
+        return _energy(change - self.band.inside(change)) / _energy(change).clamp_min(torch.finfo(change.dtype).tiny)
 
     def _into_ball_and_box(self, point: Tensor) -> Tensor:
         point = point.clamp_(-self.eps, self.eps) if self.linf else point * (self.eps / row_norm(point)).clamp_max(1)
@@ -95,29 +96,31 @@ class Region:
     def _project_strictly(self, point: Tensor) -> Tensor:
         """Dykstra's projections in their accelerated dual form, and then plain ones, which cut their slow tail short.
 
-        Every iterate obeys ball and box. A row that never settles has no room in the band (a black image, say) and gets
-        no perturbation.
+        Every iterate obeys ball and box. A row that dwindles or never settles has no room in the band (a black image,
+        say) and gets no perturbation.
         """
         assert self.band is not None
         result, region = torch.zeros_like(point), self
         rows = torch.arange(len(point), device=point.device)
         shifted = ahead = self.band.inside(point)
+        floor = DWINDLED * _energy(self._into_ball_and_box(ahead.clone()))
         for iteration in range(STRICT_ITERATIONS):
             allowed = region._into_ball_and_box(ahead.clone())
             outside = allowed - self.band.inside(allowed)
-            settled = _share(outside, allowed) <= STRICT_LEAK
+            energy = _energy(allowed)
+            settled = _energy(outside) <= STRICT_LEAK * energy
+            done = settled | (energy < floor)
             late = iteration - NEARING_ITERATIONS
             anchor, age = (ahead, iteration) if late < 0 else (allowed, late)
             before, shifted = shifted, anchor - outside
             ahead = torch.lerp(before, shifted, 1 + age / (age + 3))
-            if settled.any():
+            if done.any():
                 result[rows] = choose(settled, allowed, result[rows])
-                if settled.all():
+                if not len(rest := (~done).nonzero()[:, 0]):
                     break
-                rows, region, shifted, ahead = rows[~settled], region[~settled], shifted[~settled], ahead[~settled]
+                rows, region, shifted, ahead, floor = rows[rest], region[rest], shifted[rest], ahead[rest], floor[rest]
         return result
 
 
-def _share(part: Tensor, whole: Tensor) -> Tensor:
-    energy = whole.square().flatten(1).sum(1)
-    return part.square().flatten(1).sum(1) / energy.clamp_min(torch.finfo(whole.dtype).tiny)
+def _energy(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x.flatten(1), dim=1).square()
