@@ -1,4 +1,4 @@
-"""The inference-time defences on CIFAR-10 at L-inf 8/255: what they withstand, what they detect, and what they cost."""
+"""The inference-time defences on CIFAR-10 at L-inf 8/255: what they detect, and what they cost."""
 
 import argparse
 import functools
@@ -9,50 +9,7 @@ from timing import best_seconds, data_folder, hardware
 import bandprobe as bp
 
 THREAT = bp.Threat(8 / 255)
-# Each case: the built-in model, its defence, and how many test images to use.
-CASES = {
-    "pixeldefend": [
-        ("standard", "pixeldefend", 100),
-    ],
-    "denoiser": [("standard", "denoiser", 100)],
-    "post_average": [("standard", "post_average", 50), ("standard", "post_average(approx)", 30)],
-    "mixup": [
-        ("mixup", "mixup_inference(ol, POOL)", 50),
-        ("mixup", "mixup_inference(combined, POOL)", 50),
-        ("interpolated", "mixup_inference(ol, POOL, lam=0.6)", 50),
-    ],
-}
 DETECTORS = [("standard", "pixelcnn"), ("mixup", "confidence"), ("mixup", "mi_pl(POOL)"), ("mixup", "mi_ol(POOL)")]
-
-
-def accuracies(cases, test, pool):
-    for model, defense, count in cases:
-        result = bp.evaluate(
-            f"builtin:cifar10-{model}", bp.load_data(test, limit=count), THREAT, defense=defense.replace("POOL", pool)
-        )
-        rates = {name: each["accuracy"] for name, each in result.summary["baselines"].items()}
-        print(
-            f"{model} + {defense}, {count} images: undefended {rates['undefended_clean']:.1%} clean and "
-            f"{rates['undefended']:.1%} attacked; defended {result.clean_accuracy:.1%} clean, {rates['oblivious']:.1%} "
-            f"if the attacker ignores it, {result.robust_accuracy:.1%} if not ({result.summary['seconds']:.0f} s)",
-            *result.warnings,
-            sep="\n  ",
-            flush=True,
-        )
-
-
-def blind(test, pool):
-    """Attacks on the bare model other than MIM, as the papers used."""
-    cases = [("pgd(20)", ["pixeldefend"], 200), ("deepfool", [None, "post_average", "post_average(approx)"], 50)]
-    for attack, defenses, count in cases:
-        for defense in defenses:
-            data = bp.load_data(test, limit=count)
-            result = bp.evaluate(
-                "builtin:cifar10-standard", data, THREAT, attack=attack, defense=defense, adaptive=False
-            )
-            print(
-                f"{attack}, {defense}, {count} images: {result.clean_accuracy:.1%} clean, {result.robust_accuracy:.1%}"
-            )
 
 
 def detection(test, pool):
@@ -78,8 +35,7 @@ def costs(test, pool):
 
 
 def main():
-    parts = {name: functools.partial(accuracies, cases) for name, cases in CASES.items()}
-    parts.update(blind=blind, detection=detection, costs=costs)
+    parts = {"detection": detection, "costs": costs}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--pool", default="cifar10:train", help="CIFAR-10's training split, in any form of --data")

@@ -94,7 +94,7 @@ def test_accuracy_near_chance_stops_the_run_with_evidence():
         (net, (x[y > 0], y[y > 0] - 1), "off by one: adding 1 gives (9.|100)%"),
         (net, (x, (3 * y + 1) % 8), "class order looks wrong: reading label 0 as class 5"),
         (picky, (x, y), "expect normalised input: --mean .* --std .* gives (9.|100)%"),
-        (Wrapped(net, after=torch.zeros_like), (x, y), "near chance. Check the labels"),
+        (Wrapped(net, after=torch.zeros_like), (x, y), "near chance. Check the weights, the labels"),
     ]
     for model, data, cause in cases:
         with pytest.raises(bp.InputError, match=cause):

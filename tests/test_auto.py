@@ -3,12 +3,15 @@ import json
 
 import numpy as np
 import pytest
+import scipy.ndimage
+import skimage.data
 import torch
 from helpers import Apply, Wrapped, linear_distances, linear_problem, patterns, picture, trained_net
 from PIL import Image
 from torch import nn
 
 import bandprobe as bp
+from bandprobe.attacks import losses
 
 THREAT = bp.Threat(8 / 255)
 
@@ -97,6 +100,42 @@ def test_undeclared_defenses_fall(step, declared, net):
     model, options = (net, {"defense": step}) if declared else (nn.Sequential(Apply(step), net), {})
     result = bp.evaluate(model, patterns(8), bp.Threat(0.15), **options)
     assert result.clean_accuracy > 0.7 and result.robust_accuracy < 0.05 and result.warnings
+
+
+def scipy_median(x):
+    return torch.from_numpy(scipy.ndimage.median_filter(x.detach().numpy(), (1, 1, 3, 3)))
+
+
+@pytest.mark.parametrize(("step", "spec"), [(pillow_jpeg, "jpeg(quality=75)"), (scipy_median, "median(size=3)")])
+@pytest.mark.parametrize("declared", [False, True])
+def test_an_opaque_step_falls_as_far_as_the_known_one_that_it_resembles(step, spec, declared):
+    net, threat = bp.load_model("builtin:cifar10-standard"), bp.Threat(2 / 255)
+    photograph = torch.from_numpy(skimage.data.astronaut()[:256:2, 128:384:2]).permute(2, 0, 1) / 255
+    x = photograph.unfold(1, 32, 32).unfold(2, 32, 32).flatten(1, 2).transpose(0, 1).contiguous()
+
+    def mean_margin(attacked):
+        logits = net(step(bp.craft(attacked, x, threat, attack="mim")))
+        return losses.Goal(net(step(x)).argmax(1)).margin(logits).mean()
+
+    def identity_backward(images):
+        return step(images)
+
+    identity_backward.backward = "surrogate"
+    model = bp.defend(net, step) if declared else Wrapped(net, step).eval()
+    known, guessed = mean_margin(bp.defend(net, spec)), mean_margin(bp.defend(net, identity_backward))
+    assert mean_margin(model) < known + (guessed - known) / 4 < guessed
+    assert f"acts like {spec}" in " ".join(bp.evaluate(model, x[:8], threat, attack="fgsm").warnings)
+
+
+def test_an_unknown_opaque_step_that_defeats_the_identity_is_inconclusive(net):
+    def mirrored(x):
+        return through_numpy(x.flip(3))
+
+    behind = Wrapped(net, lambda x: x.flip(3))
+    guessed = bp.evaluate(behind, patterns(8), THREAT, defense=mirrored, checks=False)
+    assert guessed.inconclusive and "The identity is a poor gradient for mirrored" in " ".join(guessed.warnings)
+    mirrored.surrogate = lambda x: x.flip(3)
+    assert not bp.evaluate(behind, patterns(8), THREAT, defense=mirrored, checks=False).inconclusive
 
 
 def test_a_model_with_no_gradient_is_attacked_by_scores():

@@ -82,6 +82,22 @@ def test_two_swapped_classes_stop_the_run(net, data, tmp_path):
         quick(net, save_folder(tmp_path, *data, "acbd"))
 
 
+def test_a_missing_class_folder_stops_the_run_but_an_unused_output_does_not(tmp_path):
+    net, (x, y) = trained_net(11), patterns(33, classes=11)
+    save_folder(tmp_path, x[y != 9], y[y != 9], "abcdefghijk")
+    with pytest.raises(bp.InputError, match="names 10 classes and the model uses more of its 11"):
+        quick(net, tmp_path)
+    assert quick(bp.load_model(net, classes=list("abcdefghijk")), tmp_path).clean_accuracy > 0.9
+    too_wide = Wrapped(net, after=lambda z: z.index_fill(1, torch.tensor(9), -99)[:, [*range(9), 10, 9]])
+    assert quick(too_wide, tmp_path).clean_accuracy > 0.9
+
+
+def test_a_trailing_slash_names_the_same_run(net, data, tmp_path):
+    photos, out = save_folder(tmp_path / "photos", *data, "abcd"), tmp_path / "out"
+    first, second = (bp.evaluate(net, f"{photos}{end}", bp.Threat(0.01), attack="fgsm", out=out) for end in ("/", ""))
+    assert torch.equal(first.robust, second.robust)
+
+
 def test_ten_sorted_before_two_stops_the_run_until_the_order_is_given(tmp_path):
     net, order = trained_net(11), sorted(map(str, range(11)))
     save_folder(tmp_path, *patterns(66, classes=11), order)

@@ -137,6 +137,19 @@ def test_normalisation_takes_one_line(net, data, wanted):
     assert torch.equal(verdict(bp.load_model(expects_normalised, mean=0.5, std=[0.25] * 3), data), wanted)
 
 
+@pytest.mark.parametrize(
+    ("expected", "remedy"), [((0.5, 0.5), "--mean 0.5 --std 0.5"), ((0.0, 1.0), "--mean 0 --std 1")]
+)
+def test_a_wrong_normalisation_stops_the_run_with_the_right_one(expected, remedy, net):
+    def picky(x):
+        pixels = x * expected[1] + expected[0]
+        return pixels * ((pixels * 255).round() - pixels * 255).abs().amax((1, 2, 3), keepdim=True).lt(0.01)
+
+    model = Wrapped(net, picky)  # blind to all but the right input, which lies on the 8-bit grid
+    with pytest.raises(bp.InputError, match=f"another normalisation: {remedy} gives"):
+        verdict(bp.load_model(model, mean=0.3, std=0.7), patterns(48))
+
+
 def test_running_out_of_memory_halves_the_batch(net, data, wanted):
     def cramped(x):
         if len(x) > 3:

@@ -39,9 +39,8 @@ def run_demo(out: Path, overwrite: bool) -> str:
     table = [
         (f"{row['defense']}, {row['band']}", f"{percent(row['accuracy'])} ({span(row['interval'])})") for row in rows
     ]
-    return text_table(
-        f"Predictions that survive {ATTACK} at {Threat(EPS)}, on {len(images)} crops of photographs:", table, []
-    )
+    title = f"Predictions that survive {ATTACK} at {Threat(EPS)}, on {len(images)} crops of photographs."
+    return text_table(f"{title} The attacker ignores the defence.", table, [])
 
 
 def _crops(model: Classifier) -> ArrayData:

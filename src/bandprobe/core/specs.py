@@ -56,10 +56,10 @@ def parse_number(text: str) -> float:
 
 
 def show_pixels(value: float) -> str:
-    """A length in pixel units, as a fraction of 255 when it is a whole number of grey levels."""
-    levels = value * 255
-    whole = 0 < round(levels) < 255 and math.isclose(levels, round(levels), abs_tol=1e-9) and round(levels) % 51
-    return f"{round(levels)}/255" if whole else f"{value:.6g}"
+    """A length in pixel units, as a fraction of 255 when that is the simpler way to write it."""
+    levels = round(value * 255, 2)
+    simpler = 0 < levels < 255 and math.isclose(levels, value * 255, abs_tol=1e-9) and value != round(value, 4)
+    return f"{levels:g}/255" if simpler else f"{value:.6g}"
 
 
 def _tree(text: str, remedy: str) -> ast.expr:

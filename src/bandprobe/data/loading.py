@@ -109,12 +109,12 @@ def _named(name: str, framing: Framing, first_label: int | None, split: str) -> 
         listing = Listing([path], [path.name])
     elif suffix == ".npz":
         arrays = read_npz(path)
-        loaded = ArrayData(arrays["images"], arrays["labels"], arrays["targets"], name)
+        loaded = ArrayData(arrays["images"], arrays["labels"], arrays["targets"], os.path.normpath(name))
         loaded.class_names = None if arrays["classes"] is None else tuple(map(str, arrays["classes"].ravel()))
         return loaded
     else:
         raise InputError(f"Cannot read data from a {suffix or 'bare'} file. Give a folder, a CSV or an .npz.")
-    return FileData(name, listing, framing, first_label)
+    return FileData(os.path.normpath(name), listing, framing, first_label)
 
 
 def _download(name: str, split: str) -> ArrayData:

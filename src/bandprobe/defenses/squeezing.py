@@ -15,10 +15,8 @@ from bandprobe.threat.dct import basis
 
 # ITU-R BT.601, as JFIF uses it.
 _RED, _BLUE = 0.299, 0.114
-_LUMA = torch.tensor([_RED, 1 - _RED - _BLUE, _BLUE], dtype=torch.float64)
-_TO_YCBCR = torch.stack(
-    [_LUMA, (torch.eye(3)[2] - _LUMA) / (2 - 2 * _BLUE), (torch.eye(3)[0] - _LUMA) / (2 - 2 * _RED)]
-)
+LUMA = torch.tensor([_RED, 1 - _RED - _BLUE, _BLUE], dtype=torch.float64)
+_TO_YCBCR = torch.stack([LUMA, (torch.eye(3)[2] - LUMA) / (2 - 2 * _BLUE), (torch.eye(3)[0] - LUMA) / (2 - 2 * _RED)])
 _TO_RGB = _TO_YCBCR.inverse()
 
 

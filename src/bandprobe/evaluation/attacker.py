@@ -20,6 +20,7 @@ from bandprobe.threat.region import Region
 from bandprobe.threat.threat import Threat
 
 OBLIVIOUS = "transfer from the bare model"
+FEW_LEFT = 0.05  # with no more survivors than this, no better gradient could lower the figure by much
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Attacker:
     white_box: bool
     others: dict[str, Oracle] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    unknown_steps: list[str] = field(default_factory=list)  # for which the identity is a mere guess at the gradient
 
     def craft(
         self,
@@ -67,6 +69,11 @@ class Attacker:
             campaign.offer(OBLIVIOUS, campaign.survivors(), hint)
         if isinstance(self.attack, Auto):
             self.attack.pursue(campaign, self.others)
+            if self.unknown_steps and campaign.findings and len(campaign.survivors()) > FEW_LEFT * len(clean):
+                campaign.doubt(
+                    f"The identity is a poor gradient for {', '.join(self.unknown_steps)}. Declare that step as a "
+                    "defence, with a differentiable imitation of it as its `surrogate`."
+                )
         else:
             for view, oracle in {"": self.oracle, **self.others}.items():
                 stage, rows = f"{name} {view}".strip(), campaign.survivors()
@@ -120,7 +127,7 @@ def white_box_attacker(subject: Subject, attack: Attack, gradients: Gradients) -
         others["with the second-best gradient"] = subject.view(gradients.repairs[1])
     if gradients.peeled:
         others[INNER_LOGITS] = subject.view(gradients.peeled)
-    return Attacker(attack, oracle, True, others, gradients.notes)
+    return Attacker(attack, oracle, True, others, gradients.notes, gradients.unknown)
 
 
 def blind_attacker(

@@ -19,6 +19,7 @@ from bandprobe.core.fingerprints import fingerprint
 from bandprobe.core.memory import reusing_memory
 from bandprobe.core.randomness import Draws
 from bandprobe.core.registry import build
+from bandprobe.core.usercode import is_reference
 from bandprobe.data.loading import as_data
 from bandprobe.data.matching import check_range, matched
 from bandprobe.data.sources import ArrayData, Data, FileData
@@ -146,7 +147,8 @@ def set_up(
         for each in (target, *sources):
             each.find_randomness(assumed_random if each is target else None)
             each.pixels = (images.count or 0) * probe.shape[-2:].numel()
-        if loan.switched:
+        # A network that a named function has just built is in training mode by default, not by anyone's choice.
+        if loan.switched and not all(is_reference(info_of(each).name) for each in given):
             target.notes.append("The model was in training mode, so it was run in eval mode. keep_mode=True keeps it.")
         yield Bench(target, images, info, place, loan, int(seed), assumed_gradients, sources, made_of)
 

@@ -13,6 +13,7 @@ from bandprobe.attacks.stages import STEADYING
 from bandprobe.attacks.steppers import Cosine
 from bandprobe.core.errors import InputError
 from bandprobe.core.rows import slices
+from bandprobe.defenses.likeness import is_pointwise, likeness
 from bandprobe.evaluation.subject import Subject
 from bandprobe.models.repairs import Evidence, Repair
 
@@ -26,6 +27,7 @@ class Gradients:
     repairs: list[Repair | None]
     notes: list[str] = field(default_factory=list)
     peeled: Repair | None = None  # for scores that may be built to mislead: a view of the logits behind them
+    unknown: list[str] = field(default_factory=list)  # opaque steps that mix pixels, and have only the identity
 
     def oracle(self, subject: Subject) -> Oracle:
         return subject.view(self.repairs[0]) if self.repairs else replace(subject.view(None), differentiable=False)
@@ -36,7 +38,7 @@ class Gradients:
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> "Gradients":
         *repairs, peeled = (each and Repair(**each) for each in (*stored["repairs"], stored["peeled"]))
-        return cls(repairs, stored["notes"], peeled)
+        return cls(repairs, stored["notes"], peeled, stored["unknown"])
 
 
 def choose_gradients(subject: Subject, sample: Problem, assumed: str | None = None) -> Gradients:
@@ -55,6 +57,12 @@ def choose_gradients(subject: Subject, sample: Problem, assumed: str | None = No
         candidates.insert(0, replace(base, steps=True))
     if seen.bypass:
         candidates.append(replace(base, steps=bool(seen.steps), bridge=True, bypass=True))
+    # A step that stays in autograd and does not round has a true gradient, which no likeness would better.
+    doubtful = seen.bridge | (seen.bypass if seen.steps else set())
+    mixing = {step: pair for step, pair in seen.steps_over.items() if step in doubtful and not is_pointwise(*pair)}
+    likenesses = {step: spec for step, pair in mixing.items() if (spec := likeness(*pair))}
+    if likenesses and (joining := candidates[0 if likenesses.keys() <= seen.bridge else -1]):
+        candidates.append(replace(joining, likenesses=likenesses))
 
     working = [each for each in candidates if _works(subject.view(each), few)]
     if working != candidates:
@@ -70,7 +78,8 @@ def choose_gradients(subject: Subject, sample: Problem, assumed: str | None = No
     if not working:
         note = "No gradient could be had from the model, even with repairs, so it was attacked by its scores alone."
         return Gradients([], [note])
-    return Gradients(working, _described(working[0], seen))
+    unknown = sorted(step for step in mixing if step in seen.bridge and step not in likenesses)
+    return Gradients(working, _described(working[0], seen), unknown=unknown)
 
 
 def _works(oracle: Oracle, sample: Problem, backward: bool = True) -> bool:
@@ -112,13 +121,18 @@ def _described(repair: Repair | None, seen: Evidence) -> list[str]:
     def names(found: set[str]) -> str:
         return ", ".join(sorted(found)[:4])
 
+    bridged, bypassed = (steps - repair.likenesses.keys() for steps in (seen.bridge, seen.bypass))
     sentences = {
+        f"The gradient through {step} is missing or broken. That step acts like {spec}, whose gradient stood in for "
+        "it (BPDA).": True
+        for step, spec in repair.likenesses.items()
+    } | {
         f"The model rounds or thresholds ({names(seen.steps)}), which zeroes gradients. They were passed straight "
         "through.": repair.steps,
-        f"Part of the model leaves autograd ({names(seen.bridge)}). It was treated as the identity in the backward "
-        "pass (BPDA).": repair.bridge and seen.bridge,
-        f"The gradient through {names(seen.bypass)} guides an attack worse than none, so that part was treated as the "
-        "identity in the backward pass (BPDA).": repair.bypass,
+        f"Part of the model leaves autograd ({names(bridged)}). It was treated as the identity in the backward "
+        "pass (BPDA).": repair.bridge and bridged,
+        f"The gradient through {names(bypassed)} guided a trial attack no better than none, so that part was treated "
+        "as the identity in the backward pass (BPDA).": repair.bypass and bypassed,
         f"The model returns probabilities. The attack used the logits from before its {names(seen.unsquash)}.": (
             repair.unsquash
         ),

@@ -68,16 +68,19 @@ def check_clean_accuracy(bench: Bench) -> Checked:
     if near_chance or data.folder_classes:
         explanations.append(_reordered(bench, predicted, sample.labels))
     cause = max(filter(None, explanations), key=lambda each: each[0], default=(0, None))[1]
+    cause = _missing_folders(bench, predicted) or cause
     if accuracy < 0.5 or _is_raw_zoo_network(bench):
         cause = cause or _renormalised(bench, sample, right)
     if cause or near_chance:
-        guess = cause or "Check the labels, the class order (--classes) and the normalisation (--mean, --std)."
+        guess = (
+            cause or "Check the weights, the labels, the class order (--classes) and the normalisation (--mean, --std)."
+        )
         verdict = ", which is near chance" if near_chance else ""
         raise InputError(f"Clean accuracy is {accuracy:.0%} on {len(sample)} images{verdict}. {guess} {OVERRIDE}")
     if accuracy < 0.5 and len(sample) > 2:
         checked.notes.append(
-            f"Clean accuracy is only {accuracy:.0%}. If that is a surprise, check the labels, the class order and the "
-            "normalisation: every other figure depends on them."
+            "Clean accuracy is low. If that is a surprise, check the labels, the class order and the normalisation: "
+            "every other figure depends on them."
         )
     if _is_raw_zoo_network(bench):
         checked.notes.append(
@@ -106,6 +109,17 @@ def _shifted(predicted: Tensor, labels: Tensor) -> tuple[int, str] | None:
                 f"{right.float().mean():.0%}. Fix them, or pass --first-label {-shift}."
             )
     return None
+
+
+def _missing_folders(bench: Bench, predicted: Tensor) -> str | None:
+    """One absent class shifts the labels of all that follow it. A head that is merely too wide does no harm."""
+    count = len(bench.data.folder_classes or ())
+    if "order" not in bench.data.rule or not count or predicted.max() < count:
+        return None
+    return (
+        f"The data names {count} classes and the model uses more of its {bench.classes}, so alphabetical order cannot "
+        "say which they are. Give all the names in the model's order with --classes."
+    )
 
 
 def _reordered(bench: Bench, predicted: Tensor, labels: Tensor) -> tuple[int, str] | None:
@@ -142,23 +156,29 @@ def _reordered(bench: Bench, predicted: Tensor, labels: Tensor) -> tuple[int, st
 
 def _renormalised(bench: Bench, sample: Batch, right: Tensor) -> str | None:
     model, channels = bench.target.pipeline.model.model, sample.images.shape[1]
-    if isinstance(model, Classifier) and model.normalises():
+    given = model if isinstance(model, Classifier) and model.normalises() else None
+    if given and given.architecture["kind"] != "own":
         return None
-    sample = Batch(sample.images[:64], sample.labels, None, sample.ids[:64], [])
+    count = SAMPLE if sample.images.shape[-2:].numel() <= 64**2 else 64
+    sample, right = Batch(sample.images[:count], sample.labels, None, sample.ids[:count], []), right[:count]
     assert sample.labels is not None
-    best, remedy = right[:64], None
-    for mean, std in NORMALISATIONS:
+    best, remedy = right, None
+    for mean, std in (*NORMALISATIONS, *[((0.0,), (1.0,))] * bool(given)):
         if len(mean) in (1, channels):
             centre, spread = (sample.images.new_tensor(values).view(-1, 1, 1) for values in (mean, std))
+            images = (sample.images - centre) / spread
+            if given and len(given.mean) in (1, channels) and len(given.std) in (1, channels):
+                images = images * given.std.to(images) + given.mean.to(images)  # which the model then undoes
             try:
-                other = _predict(bench, sample, (sample.images - centre) / spread) == sample.labels[:64]
+                other = _predict(bench, sample, images) == sample.labels[:count]
             except (AssertionError, ValueError, RuntimeError):
                 return None  # the model insists on [0, 1], so it is not waiting for anything else
-            if _far_better(other, right[:64], 0.15) and other.sum() > best.sum():
+            if _far_better(other, right, 0.15) and other.sum() > best.sum():
                 numbers = (",".join(f"{value:.4g}" for value in values) for values in (mean, std))
                 best, remedy = other, "--mean {} --std {}".format(*numbers)
     return remedy and (
-        f"The model seems to expect normalised input: {remedy} gives {best.float().mean():.0%}. "
+        f"The model seems to expect {'another normalisation' if given else 'normalised input'}: "
+        f"{remedy} gives {best.float().mean():.0%}. "
         "Give its normalisation that way, or to bandprobe.load_model."
     )
 

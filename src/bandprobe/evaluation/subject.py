@@ -16,6 +16,7 @@ from bandprobe.core.randomness import Draws, seed_globals
 from bandprobe.core.registry import spec_of
 from bandprobe.defenses.catalog import OwnPreprocessor
 from bandprobe.defenses.contract import Defense, Pipeline, Preprocessor
+from bandprobe.defenses.likeness import known_step
 from bandprobe.models.accelerated import accelerated
 from bandprobe.models.adapter import Adapter, predictions
 from bandprobe.models.fast import fast_copy
@@ -115,7 +116,7 @@ class Subject:
             evidence = evidence or Evidence()
             if self.classifier:
                 repair = replace(repair, classifier=submodule(model.model, self.classifier))
-            model = model.around(Repaired(model.model, repair, evidence))
+            model = model.around(Repaired(model.model, repair, evidence, known_step))
             model.outputs = "logits" if repair.unsquash or repair.peel else model.outputs
             chain = tuple(_repaired(defense, repair, evidence) for defense in chain)
         averaged = int(np.prod([defense.passes for defense in chain if defense.random]))
@@ -171,7 +172,7 @@ def _repaired(defense: Defense, repair: Repair, evidence: Evidence) -> Defense:
     if not isinstance(defense, OwnPreprocessor) or defense.backward == "surrogate":
         return defense
     repaired = OwnPreprocessor(
-        Repaired(defense.function, replace(repair, classifier=None, peel=False), evidence), defense.spec
+        Repaired(defense.function, replace(repair, classifier=None, peel=False), evidence, known_step), defense.spec
     )
     repaired.random = defense.random
     return repaired

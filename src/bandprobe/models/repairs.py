@@ -19,6 +19,7 @@ _DIVISIONS = {"floor_divide", "floordiv", "ifloordiv", "div", "divide"}
 _CASTS = {"to", "type", "type_as", "byte", "char", "short", "int", "long", "float", "double", "half"}
 _RANKINGS = {"argmax", "max", "amax", "topk", "sort", "argsort", "detach"}
 RESHAPED = 0.02
+FRONT = "all that precedes the classifier"
 _ABOVE, _BELOW = {"gt", "ge", "greater"}, {"lt", "le", "less"}
 
 
@@ -34,6 +35,7 @@ class Repair:
     finite: bool = False  # zero each operation's NaN gradients before they spread
     wake: bool = False  # turn autograd back on for the layers that run under no_grad
     classifier: nn.Module | None = None  # with `bypass`, everything in front of this submodule is the identity
+    likenesses: dict[str, str] = field(default_factory=dict)  # by step, the spec of one whose gradient it borrows
 
 
 @dataclass
@@ -44,20 +46,22 @@ class Evidence:
     bridge: set[str] = field(default_factory=set)
     bypass: set[str] = field(default_factory=set)
     unsquash: set[str] = field(default_factory=set)
+    steps_over: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # images before and after each such step
     reshaped_scores: bool = False  # the scores keep the prediction of some inner logits, but not their margins
 
 
 class Repaired(nn.Module):
     """A model or a preprocessing function with repairs applied around each call."""
 
-    def __init__(self, function: Model, repair: Repair, evidence: Evidence) -> None:
+    def __init__(self, function: Model, repair: Repair, evidence: Evidence, step_of: Callable[[str], Model]) -> None:
         super().__init__()
         self.function, self.repair, self.evidence = function, repair, evidence
+        self.stand_ins = {name: step_of(spec) for name, spec in repair.likenesses.items()}
 
     def forward(self, images: Tensor) -> Any:
         operations, boundaries = (
             _Operations(self.repair, self.evidence),
-            _Boundaries(self.repair, self.evidence, images),
+            _Boundaries(self.repair, self.evidence, images, self.stand_ins),
         )
         with ExitStack() as stack:
             if images.requires_grad and (self.repair.bridge or self.repair.bypass or self.repair.wake):
@@ -179,8 +183,8 @@ def _finite_backward(value: Tensor) -> Tensor:
 class _Boundaries:
     """Watches tensors enter and leave submodules during one call."""
 
-    def __init__(self, repair: Repair, evidence: Evidence, images: Tensor) -> None:
-        self.repair, self.evidence, self.images = repair, evidence, images.clone()
+    def __init__(self, repair: Repair, evidence: Evidence, images: Tensor, stand_ins: dict[str, Model]) -> None:
+        self.repair, self.evidence, self.images, self.stand_ins = repair, evidence, images.clone(), stand_ins
         self.thread = threading.get_ident()
         self.latest: dict[torch.Size, Tensor] = {images.shape: self.images}
         self.latest_image = self.images
@@ -194,8 +198,8 @@ class _Boundaries:
             if self.repair.wake:
                 torch.set_grad_enabled(True)
             if self.repair.bypass and module is self.repair.classifier and self._is_image(first):
-                self.evidence.bypass.add("all that precedes the classifier")
-                first = _joined(first, self.images)
+                self.evidence.bypass.add(FRONT)
+                first = self._joined(first, self.images, FRONT)
             first = self._rejoined(first, f"the code before {_name(module)}")
         self.entered.append(first.clone() if first is not None and _live(first) and self._is_image(first) else None)
         return (first, *args[1:]) if args else args
@@ -209,7 +213,7 @@ class _Boundaries:
         bypass = self.repair.bypass and source is not None and self._is_image(output)
         if bypass and source is not None and _reaches(output, self.images) and not _is_affine(source, output):
             self.evidence.bypass.add(_name(module))
-            output = _joined(output, source)
+            output = self._joined(output, source, _name(module))
         return self._rejoined(output, _name(module))
 
     def _is_image(self, value: Tensor) -> bool:
@@ -223,16 +227,19 @@ class _Boundaries:
             source = self.latest_image if self._is_image(value) else self.latest.get(value.shape)
             if source is not None and not (value.requires_grad and value.is_leaf):
                 self.evidence.bridge.add(culprit)
-                value = _joined(value, source)
+                value = self._joined(value, source, culprit)
         if _reaches(value, self.images):
             self.latest[value.shape] = value
             self.latest_image = value if self._is_image(value) else self.latest_image
         return value
 
-
-def _joined(value: Tensor, source: Tensor) -> Tensor:
-    source = source if source.shape == value.shape else resized(source, value.shape[-2:])
-    return straight_through(value, source.to(value))
+    def _joined(self, value: Tensor, source: Tensor, step: str) -> Tensor:
+        if source.shape != value.shape:
+            source = resized(source, value.shape[-2:])
+        elif self._is_image(value):
+            self.evidence.steps_over.setdefault(step, (source.detach().clone(), value.detach().clone()))
+            source = self.stand_ins[step](source) if step in self.stand_ins else source
+        return straight_through(value, source.to(value))
 
 
 def _reaches(value: Tensor, images: Tensor) -> bool:
@@ -254,12 +261,15 @@ def _reaches(value: Tensor, images: Tensor) -> bool:
 
 def _is_affine(source: Tensor, output: Tensor) -> bool:
     """Whether a step only shifts and scales each channel, as a normalisation does."""
-    if source.shape != output.shape:
-        return False
+    return source.shape == output.shape and unexplained(source, output) <= 1e-5
+
+
+def unexplained(source: Tensor, output: Tensor) -> float:
+    """The share of `output`'s variation that no shift and scale of each of `source`'s channels gives."""
     a, b = (part.detach().float().transpose(0, 1).flatten(1) for part in (source, output))
     a, b = a - a.mean(1, keepdim=True), b - b.mean(1, keepdim=True)
     fitted = a * (a * b).sum(1, keepdim=True) / a.square().sum(1, keepdim=True).clamp_min(1e-20)
-    return bool((b - fitted).norm() <= 1e-5 * b.norm())
+    return float((b - fitted).norm() / b.norm().clamp_min(1e-20))
 
 
 def _name(module: object) -> str:

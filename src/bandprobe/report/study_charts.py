@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator, PercentFormatter
+from matplotlib.ticker import LogLocator, NullLocator, PercentFormatter
 
 from bandprobe.report.canvas import COLOURS, as_percentages, legend_below, panels
 
@@ -80,6 +80,8 @@ def gradient_spectra(figure: Figure, subjects: list[dict[str, Any]]) -> None:
     axes = figure.add_subplot(xlabel="Frequency (cycles per pixel)", ylabel="Energy, relative to white noise")
     for subject in subjects:
         axes.semilogy(*subject["gradient_spectrum"], label=subject["name"])
+    if max(limits := axes.get_ylim()) < 300 * min(limits):
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_locator(NullLocator())
     axes.axhline(1, color="#9ca3af", linestyle=":", linewidth=1)

@@ -32,7 +32,8 @@ def verdict(summary: Summary) -> str:
     clean = f"Clean accuracy is {percent(summary['clean_accuracy'])}."
     outcome = "stay correct"
     if not summary["labelled"]:
-        clean, outcome = "There are no labels, so the clean predictions stand in for them.", "keep their prediction"
+        whose = "undefended model's clean" if settings["defenses"] else "clean"
+        clean, outcome = f"There are no labels, so the {whose} predictions stand in for them.", "keep their prediction"
     if is_robustness(summary):
         sentence = (
             f"Robust accuracy at {summary['threat']} is at most {figure} ({interval}), "
@@ -49,7 +50,13 @@ def verdict(summary: Summary) -> str:
 
 
 def figure_name(summary: Summary) -> str:
+    if not summary["labelled"]:
+        return "Predictions kept under attack"
     return "Robust accuracy" if is_robustness(summary) else "Accuracy under attack"
+
+
+def clean_name(summary: Summary) -> str:
+    return "Clean accuracy" if summary["labelled"] else "Predictions kept with no attack"
 
 
 def figures(summary: Summary) -> Rows:
@@ -58,7 +65,7 @@ def figures(summary: Summary) -> Rows:
             (each["name"], f"{percent(each['missed'])} wrong and not flagged, AUC {each['auc']:.3f}")
             for each in summary["attacks"]
         ]
-    rows = [("Clean accuracy", percent(summary["clean_accuracy"]))]
+    rows = [(clean_name(summary), percent(summary["clean_accuracy"]))]
     for key, name in (("undefended", "Undefended, attacked"), ("oblivious", "Attacker ignores the defence")):
         if baseline := summary.get("baselines", {}).get(key):
             rows.append((name, percent(baseline["accuracy"])))
