@@ -1,5 +1,7 @@
 """Products of a stack of images with one matrix."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,12 +22,13 @@ def right(x: Tensor, matrix: Tensor) -> Tensor:
     """`x @ matrix`."""
     if not _as_convolution(matrix):
         return x @ matrix
-    return F.conv2d(as_pixels(x), matrix.T[:, :, None, None]).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+    return over_last_axis(lambda pixels: F.conv2d(pixels, matrix.T[:, :, None, None]), x)
 
 
-def as_pixels(x: Tensor) -> Tensor:
-    """Each vector along the last axis as one pixel of a channels-last image, for a 1 x 1 convolution to multiply."""
-    return x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+def over_last_axis(convolution: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Applies a 1 x 1 convolution to each vector along the last axis, as one pixel of a channels-last image."""
+    pixels = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+    return convolution(pixels).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 
 def _as_convolution(matrix: Tensor) -> bool:

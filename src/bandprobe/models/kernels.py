@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bandprobe.core.products import CONVOLUTIONS_LEAD, as_pixels
+from bandprobe.core.products import CONVOLUTIONS_LEAD, over_last_axis
 
 # Winograd's F(4 x 4, 3 x 3) with the points 0, ±1, ±2 and infinity (Lavin and Gray, 2016).
 _INPUT = [
@@ -28,7 +28,10 @@ def faster_layer(layer: nn.Module, shape: torch.Size) -> nn.Module:
     if isinstance(layer, nn.Linear) and _is_cpu_float(layer.weight):
         on_tokens = len(shape) > 2 and min(layer.weight.shape) >= WIDE_CHANNELS
         return Pointwise(layer) if on_tokens and CONVOLUTIONS_LEAD else layer
-    if not isinstance(layer, nn.Conv2d) or not is_dense(layer.to(memory_format=torch.channels_last)):
+    if not isinstance(layer, nn.Conv2d):
+        return layer
+    layer.to(memory_format=torch.channels_last)
+    if not is_dense(layer):
         return layer
     wide = min(layer.in_channels, layer.out_channels) >= WIDE_CHANNELS and min(shape[-2:]) >= WINOGRAD_SIDE
     if wide and (layer.kernel_size, layer.stride, layer.padding) == ((3, 3), (1, 1), (1, 1)) and not CONVOLUTIONS_LEAD:
@@ -155,7 +158,7 @@ class Pointwise(StandIn):
         self.convolution.weight, self.convolution.bias = nn.Parameter(taps, requires_grad=False), layer.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.convolution(as_pixels(x)).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+        return over_last_axis(self.convolution, x)
 
 
 class CoarseBackward(StandIn):

@@ -237,7 +237,8 @@ class _Boundaries:
         if source.shape != value.shape:
             source = resized(source, value.shape[-2:])
         elif self._is_image(value):
-            self.evidence.steps_over.setdefault(step, (source.detach().clone(), value.detach().clone()))
+            if step not in self.evidence.steps_over:
+                self.evidence.steps_over[step] = source.detach().clone(), value.detach().clone()
             source = self.stand_ins[step](source) if step in self.stand_ins else source
         return straight_through(value, source.to(value))
 
