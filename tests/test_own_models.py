@@ -150,6 +150,20 @@ def test_a_wrong_normalisation_stops_the_run_with_the_right_one(expected, remedy
         verdict(bp.load_model(model, mean=0.3, std=0.7), patterns(48))
 
 
+def test_grey_images_in_a_colour_model_get_the_right_normalisation_too():
+    x, y = patterns(48)
+    grey = x[:, :1]
+    mean, std = (torch.tensor(values).view(3, 1, 1) for values in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
+
+    def recall(images):
+        """Knows only the grey images in ImageNet's normalisation."""
+        gaps = (images[:, None] * std + mean - grey).abs().amax((2, 3, 4))
+        return (gaps < 1e-4).float() @ nn.functional.one_hot(y).float()
+
+    with pytest.raises(bp.InputError, match=r"--mean 0\.485,0\.456,0\.406 --std 0\.229,0\.224,0\.225 gives 100%"):
+        verdict(bp.load_model(recall, mean=[0.1, 0.2, 0.3], std=0.7), (grey, y))
+
+
 def test_running_out_of_memory_halves_the_batch(net, data, wanted):
     def cramped(x):
         if len(x) > 3:

@@ -159,6 +159,8 @@ def _renormalised(bench: Bench, sample: Batch, right: Tensor) -> str | None:
     given = model if isinstance(model, Classifier) and model.normalises() else None
     if given and given.architecture["kind"] != "own":
         return None
+    if given:
+        channels = max(channels, len(given.mean), len(given.std))  # three means turn a grey image into a colour one
     count = SAMPLE if sample.images.shape[-2:].numel() <= 64**2 else 64
     sample, right = Batch(sample.images[:count], sample.labels, None, sample.ids[:count], []), right[:count]
     assert sample.labels is not None
@@ -167,7 +169,7 @@ def _renormalised(bench: Bench, sample: Batch, right: Tensor) -> str | None:
         if len(mean) in (1, channels):
             centre, spread = (sample.images.new_tensor(values).view(-1, 1, 1) for values in (mean, std))
             images = (sample.images - centre) / spread
-            if given and len(given.mean) in (1, channels) and len(given.std) in (1, channels):
+            if given:
                 images = images * given.std.to(images) + given.mean.to(images)  # which the model then undoes
             try:
                 other = _predict(bench, sample, images) == sample.labels[:count]
