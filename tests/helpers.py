@@ -1,5 +1,6 @@
 """Small models and data whose right answers are known."""
 
+import contextlib
 import copy
 import functools
 
@@ -32,9 +33,20 @@ def untrained_net(classes=4, channels=3):
     )  # fmt: skip
 
 
+@contextlib.contextmanager
+def _one_thread():
+    """Rounding depends on the thread count, and a study's workers must train the very weights that its planner did."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 @functools.cache
 def _trained(classes, shape):
-    with torch.random.fork_rng(), torch.inference_mode(False), torch.enable_grad():
+    with _one_thread(), torch.random.fork_rng(), torch.inference_mode(False), torch.enable_grad():
         torch.manual_seed(0)
         net, (x, y) = untrained_net(classes, shape[0]), patterns(32 * classes, 7, classes, shape)
         optimizer = torch.optim.Adam(net.parameters(), 0.02)
