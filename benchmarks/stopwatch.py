@@ -17,7 +17,7 @@ _NETWORK_WORK = (
     (torch.nn.Module, "__call__"), (torch.autograd, "grad"), (torch.autograd, "backward"), (pixeldefend, "purify"),
 )  # fmt: skip
 # Modules that only route images to a network, or that are a defence's own work.
-_OURS = ("bandprobe.defenses", "bandprobe.models.repairs")
+_OURS = ("bandprobe.defenses", "bandprobe.views.repairs")
 
 
 class Stopwatch(contextlib.ExitStack):

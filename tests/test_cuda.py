@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import bandprobe as bp
 from bandprobe.core.registry import components
-from bandprobe.models import accelerated
 from bandprobe.models.adapter import Adapter
+from bandprobe.views import accelerated
 
 THREAT = bp.Threat(12 / 255)
 

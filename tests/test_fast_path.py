@@ -8,10 +8,10 @@ from torch import nn
 from transformers import ViTConfig, ViTForImageClassification
 
 import bandprobe as bp
-from bandprobe.models import accelerated, kernels
 from bandprobe.models.adapter import Adapter
-from bandprobe.models.fast import fast_copy
-from bandprobe.models.kernels import CoarseBackward, Pointwise, Stem, Winograd
+from bandprobe.views import accelerated, kernels
+from bandprobe.views.fast import fast_copy
+from bandprobe.views.kernels import CoarseBackward, Pointwise, Stem, Winograd
 
 
 def value_and_gradient(function, x):

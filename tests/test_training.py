@@ -5,7 +5,7 @@ import torch
 from helpers import NET, patterns, snapshot, trained_net
 
 import bandprobe as bp
-from bandprobe.models.weights import SHIPPED, load_tensors, locate, shipped_names
+from bandprobe.networks.weights import SHIPPED, load_tensors, locate, shipped_names
 from bandprobe.training import loop
 
 DATA = patterns(128, 1)
@@ -90,7 +90,7 @@ def test_the_denoiser_learns_under_each_guidance(guidance, net, tmp_path):
 
 
 def test_the_denoiser_has_the_papers_size():
-    from bandprobe.models.networks import UNet
+    from bandprobe.networks.convolutional import UNet
 
     assert sum(weight.numel() for weight in UNet(3, 64).parameters()) == pytest.approx(11.03e6, rel=1e-3)
 

@@ -7,7 +7,7 @@ from typing import Any
 from bandprobe.core.errors import InputError, quoted, suggest
 from bandprobe.core.registry import HOMES, components
 from bandprobe.core.specs import show_pixels
-from bandprobe.models.weights import load_tensors, locate, shipped_names
+from bandprobe.networks.weights import load_tensors, locate, shipped_names
 
 _OTHER_MODELS = {
     "OWNER/NAME, or a folder": "A timm or transformers model on the Hugging Face Hub, or what `bandprobe train` wrote.",

@@ -37,6 +37,12 @@ def user_path(name: PathLike) -> Path:
     return path
 
 
+def existing_paths(names: Iterable[object]) -> tuple[Path, ...]:
+    """The files and folders that are named among some options, with links resolved."""
+    texts = (os.path.expanduser(name) for name in names if isinstance(name, str | os.PathLike))  # noqa: PTH111
+    return tuple(Path(text).resolve() for text in texts if os.path.exists(text))  # noqa: PTH110 - takes any text
+
+
 def write_atomically(path: Path, content: bytes | str | Iterator[bytes | str]) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:

@@ -3,6 +3,7 @@
 import ast
 import math
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,6 +61,20 @@ def show_pixels(value: float) -> str:
     levels = round(value * 255, 2)
     simpler = 0 < levels < 255 and math.isclose(levels, value * 255, abs_tol=1e-9) and value != round(value, 4)
     return f"{levels:g}/255" if simpler else f"{value:.6g}"
+
+
+def recorded(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were given, as JSON values."""
+
+    def plain(value: Any) -> Any:
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, Mapping):
+            return {str(key): plain(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(each) for each in value]
+        return value if isinstance(value, int | float) else str(value)
+
+    return {name: plain(value) for name, value in options.items() if value is not None}
 
 
 def _tree(text: str, remedy: str) -> ast.expr:

@@ -1,6 +1,7 @@
 """`load_data`: every way of naming data."""
 
 import contextlib
+import copy
 import os
 import sys
 from collections.abc import Iterable
@@ -14,7 +15,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from bandprobe.core.errors import InputError, brief, quoted, suggest
-from bandprobe.core.files import user_path
+from bandprobe.core.files import existing_paths, user_path
+from bandprobe.core.specs import recorded
 from bandprobe.data.arrays import as_floats, read_npz
 from bandprobe.data.datasets import DatasetData, StreamData
 from bandprobe.data.listing import Listing, label_table_in, list_folder
@@ -64,6 +66,10 @@ def load_data(
         check_headers([loaded.listing.paths[position] for position in loaded.selection])
     elif isinstance(loaded, ArrayData) and (framing.canvas or first_label):
         loaded = _adjusted(loaded, framing.canvas, first_label or 0)
+    loaded = copy.copy(loaded)
+    given = {"size": size, "limit": limit, "seed": limit and seed, "first_label": first_label}
+    loaded.options = {**(data.options if isinstance(data, Data) else {}), **recorded(given)}
+    loaded.origin = data.origin if isinstance(data, Data) else existing_paths([data])
     return loaded
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from bandprobe.core.errors import InputError
 from bandprobe.core.fingerprints import fingerprint
+from bandprobe.core.randomness import kept_random_state, seed_globals
 from bandprobe.core.rows import slices
 from bandprobe.data.arrays import as_floats, as_images, as_labels
 from bandprobe.data.classes import class_indices
@@ -45,6 +47,8 @@ class Data(ABC):
     folder_classes: Mapping[str, int] | None = None
     renumbering: Tensor | None = None
     rule: str = ""  # how the labels were matched to the model's classes
+    options: Mapping[str, Any] = MappingProxyType({})  # that `load_data` was given, for a run's record
+    origin: tuple[Path, ...] = ()  # the file or folder that was named
 
     @abstractmethod
     def batches(self, size: int) -> Iterator[Batch]: ...
@@ -79,8 +83,16 @@ class Data(ABC):
         return torch.where(named, self.renumbering[classes * named], classes)
 
     def identity(self) -> str:
-        """Changes when the data does, as far as can be told without reading it."""
+        """Changes when the data does, as far as can be told without reading it. Format 1 stored this value."""
         return self.name
+
+    def content(self) -> str:
+        """A fingerprint of the images themselves, before any model's crop. A stream has only its name."""
+        return self.name
+
+    def files(self) -> list[Path]:
+        """All that the data is read from, which no run may replace."""
+        return list(self.origin)
 
 
 class IndexedData(Data):
@@ -126,6 +138,11 @@ class IndexedData(Data):
         labels = [batch.labels for batch in self.batches(256)]
         return None if labels[0] is None else torch.cat([part for part in labels if part is not None])
 
+    def content(self) -> str:
+        with kept_random_state():
+            seed_globals(0)  # a Dataset may transform at random
+            return fingerprint(part for batch in self.batches(256) for part in (batch.images, batch.labels))
+
     def __len__(self) -> int:
         return self.count
 
@@ -152,6 +169,10 @@ class ArrayData(IndexedData):
 
     def identity(self) -> str:
         return fingerprint([self.images.shape, self.images, self.labels, self.targets, self.selection])
+
+    def content(self) -> str:
+        parts = (self.images[ids] for ids in torch.from_numpy(self.selection).split(256))
+        return fingerprint(itertools.chain([self.images.shape[1:]], parts))
 
 
 class FileData(IndexedData):
@@ -233,6 +254,13 @@ class FileData(IndexedData):
         sizes = [self.listing.paths[position].stat().st_size for position in self.selection]
         framing = self.framing.canvas, self.framing.info.size
         return fingerprint([self._names(self.selection), sizes, self.all_labels(), self.targets, framing])
+
+    def content(self) -> str:
+        paths = (self.listing.paths[position] for position in self.selection)
+        return fingerprint(np.fromfile(path, np.uint8) for path in paths)
+
+    def files(self) -> list[Path]:
+        return [*self.origin, *(self.listing.paths[position] for position in self.selection)]
 
 
 def _at(values: Tensor | None, positions: np.ndarray) -> Tensor | None:

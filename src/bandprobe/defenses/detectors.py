@@ -21,10 +21,10 @@ from bandprobe.defenses.contract import Pipeline, draws_for_call
 from bandprobe.defenses.mixup import MixupInference, Mode, Pool
 from bandprobe.defenses.pixeldefend import PixelDefend
 from bandprobe.models.adapter import Adapter
+from bandprobe.models.borrowing import borrowed
 from bandprobe.models.classifier import Model, first_weight, info_of
 from bandprobe.models.loading import as_model
-from bandprobe.models.loan import borrowed
-from bandprobe.models.weights import load_tensors, locate, save_tensors
+from bandprobe.networks.weights import load_tensors, locate, save_tensors
 
 FILE = "detector.safetensors"
 

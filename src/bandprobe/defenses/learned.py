@@ -7,7 +7,7 @@ from bandprobe.core.files import PathLike
 from bandprobe.core.randomness import Draws
 from bandprobe.defenses.contract import Preprocessor
 from bandprobe.models.classifier import first_weight
-from bandprobe.models.weights import load_tensors, locate, network_from
+from bandprobe.networks.weights import load_tensors, locate, network_from
 
 
 class Learned(Preprocessor):

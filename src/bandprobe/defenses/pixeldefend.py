@@ -12,7 +12,7 @@ from bandprobe.core.rows import straight_through
 from bandprobe.defenses.contract import checked_batch
 from bandprobe.defenses.learned import Learned
 from bandprobe.defenses.wavefront import purify
-from bandprobe.models.pixelcnn import PixelCNN
+from bandprobe.networks.pixelcnn import PixelCNN
 
 Method = Literal["greedy", "lbfgs"]
 

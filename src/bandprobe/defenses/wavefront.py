@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bandprobe.models.pixelcnn import Block, MaskedConv, Mixture, PixelCNN
+from bandprobe.networks.pixelcnn import Block, MaskedConv, Mixture, PixelCNN
 
 # Where the end bins' outer edges stand: far enough to take the whole tail, and finite so that no product is NaN.
 _FAR = 1e4

@@ -28,10 +28,10 @@ from bandprobe.defenses.contract import Defense, Pipeline
 from bandprobe.evaluation.gradients import Gradients, choose_gradients
 from bandprobe.evaluation.subject import Subject
 from bandprobe.models.adapter import Adapter, unwrapped
+from bandprobe.models.borrowing import Loan, borrowed, choose_device, placed
 from bandprobe.models.classifier import Model, ModelInfo, info_of
 from bandprobe.models.identity import ingredients
 from bandprobe.models.loading import as_model
-from bandprobe.models.loan import Loan, borrowed, choose_device, placed
 from bandprobe.threat.region import Region
 from bandprobe.threat.threat import Threat
 

@@ -13,9 +13,9 @@ from bandprobe.attacks.stages import STEADYING
 from bandprobe.attacks.steppers import Cosine
 from bandprobe.core.errors import InputError
 from bandprobe.core.rows import slices
-from bandprobe.defenses.likeness import is_pointwise, likeness
 from bandprobe.evaluation.subject import Subject
-from bandprobe.models.repairs import Evidence, Repair
+from bandprobe.views.likeness import is_pointwise, likeness
+from bandprobe.views.repairs import Evidence, Repair
 
 TRIAL = GradientAttack(6, Cosine(0.6), STEADYING)
 

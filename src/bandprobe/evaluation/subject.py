@@ -16,11 +16,11 @@ from bandprobe.core.randomness import Draws, seed_globals
 from bandprobe.core.registry import spec_of
 from bandprobe.defenses.catalog import OwnPreprocessor
 from bandprobe.defenses.contract import Defense, Pipeline, Preprocessor
-from bandprobe.defenses.likeness import known_step
-from bandprobe.models.accelerated import accelerated
 from bandprobe.models.adapter import Adapter, predictions
-from bandprobe.models.fast import fast_copy
-from bandprobe.models.repairs import Evidence, Repair, Repaired
+from bandprobe.views.accelerated import accelerated
+from bandprobe.views.fast import fast_copy
+from bandprobe.views.likeness import known_step
+from bandprobe.views.repairs import Evidence, Repair, Repaired
 
 # Draws of a random model per gradient (EOT), unless a defence already averages that many itself.
 GRADIENT_DRAWS = 8

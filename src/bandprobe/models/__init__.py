@@ -1,1 +1,1 @@
-"""The boundary where models come in, and the small networks that bandprobe trains itself."""
+"""The boundary where models come in."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from bandprobe.core.errors import InputError, brief
 from bandprobe.core.progress import log
-from bandprobe.models.weights import load_tensors
+from bandprobe.networks.weights import load_tensors
 
 _HOLDERS = ("state_dict", "model_state_dict", "model", "net", "network", "model_state", "weights")
 _WRAPPERS = ("module", "_orig_mod")

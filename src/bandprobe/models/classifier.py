@@ -1,7 +1,8 @@
 """A network together with what it expects of its input."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ class ModelInfo:
     size: tuple[int, int] | None = None
     prepare: Callable[[Image], Tensor] | None = None  # the model's own resize and crop, to uint8 CHW
     outputs: str | None = None  # "logits" or "probabilities"
+    options: Mapping[str, Any] = field(default_factory=dict)  # that `load_model` was given, for a run's record
+    files: tuple[Path, ...] = ()  # that it was read from, which no run may replace
 
 
 class Classifier(nn.Module):

@@ -14,14 +14,15 @@ import torch
 from torch import nn
 
 from bandprobe.core.errors import InputError, brief, quoted
-from bandprobe.core.files import PathLike, user_path
+from bandprobe.core.files import PathLike, existing_paths, user_path
 from bandprobe.core.randomness import kept_random_state, seed_globals
+from bandprobe.core.specs import recorded
 from bandprobe.core.usercode import import_reference, is_reference
 from bandprobe.models.adapter import unwrapped
 from bandprobe.models.checkpoints import load_state, read_checkpoint
 from bandprobe.models.classifier import Classifier, Model, ModelInfo, info_of
-from bandprobe.models.weights import load_tensors, locate, network_from
 from bandprobe.models.zoos import from_hub, from_torchvision
+from bandprobe.networks.weights import load_tensors, locate, network_from
 
 MAX_SIDE = 8192
 Size = int | tuple[int, int]
@@ -67,6 +68,9 @@ def load_model(
         changes.update(size=needed, prepare=None)
     if classes is not None:
         changes.update(_classes(classes, loaded.info.classes))
+    given = {"weights": weights, "classes": classes, "mean": mean, "std": std, "size": size, "outputs": outputs}
+    changes["options"] = {**loaded.info.options, **recorded(given)}
+    changes["files"] = (*loaded.info.files, *existing_paths([model, weights, classes]))
     return _rebuilt(loaded, changes, mean, std)
 
 

@@ -26,9 +26,9 @@ from bandprobe.evaluation.sanity import Checked
 from bandprobe.evaluation.store import content_of
 from bandprobe.evaluation.subject import Subject
 from bandprobe.evaluation.targets import Targets
+from bandprobe.models.borrowing import choose_device, placed
 from bandprobe.models.classifier import Model
 from bandprobe.models.loading import load_model
-from bandprobe.models.loan import choose_device, placed
 from bandprobe.study.cells import Cell, Target
 from bandprobe.study.design import ModelEntry
 from bandprobe.study.jobs import Job, Outcome, Task

@@ -15,7 +15,7 @@ from bandprobe.core.errors import InputError
 from bandprobe.core.progress import log, progress_bar
 from bandprobe.core.randomness import Draws, seed_globals
 from bandprobe.data.sources import IndexedData
-from bandprobe.models.weights import load_tensors, save_tensors
+from bandprobe.networks.weights import load_tensors, save_tensors
 
 CHECKPOINT_SECONDS = 30.0
 WARM_UP = 0.03

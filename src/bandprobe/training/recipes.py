@@ -22,8 +22,8 @@ from bandprobe.data.sources import IndexedData
 from bandprobe.models.adapter import Adapter
 from bandprobe.models.checkpoints import last_layer, resize_layer
 from bandprobe.models.classifier import Classifier, ModelInfo
-from bandprobe.models.networks import ConvNet, UNet
-from bandprobe.models.pixelcnn import PixelCNN
+from bandprobe.networks.convolutional import ConvNet, UNet
+from bandprobe.networks.pixelcnn import PixelCNN
 from bandprobe.threat.region import Region
 from bandprobe.threat.threat import Threat
 

@@ -22,10 +22,10 @@ from bandprobe.data.loading import load_data
 from bandprobe.data.matching import check_apart, check_range, labels_of, matched
 from bandprobe.data.sources import IndexedData
 from bandprobe.models.adapter import Adapter
+from bandprobe.models.borrowing import borrowed, choose_device
 from bandprobe.models.classifier import Classifier, Model
 from bandprobe.models.loading import Size, load_model
-from bandprobe.models.loan import borrowed, choose_device
-from bandprobe.models.weights import WEIGHTS_FILE, load_tensors, save_tensors
+from bandprobe.networks.weights import WEIGHTS_FILE, load_tensors, save_tensors
 from bandprobe.threat.threat import Threat
 from bandprobe.training.cards import command, measured
 from bandprobe.training.loop import Schedule, fit

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from bandprobe.core.batching import is_out_of_memory
 from bandprobe.core.randomness import seed_globals
 from bandprobe.models.adapter import Adapter
-from bandprobe.models.kernels import CoarseBackward, faster_layer, is_dense
+from bandprobe.views.kernels import CoarseBackward, faster_layer, is_dense
 
 TOLERANCE = 1e-3
 COARSE_CHANNELS = 16  # with fewer, converting the gradient costs what the products save

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bandprobe.core.registry import build
 from bandprobe.defenses.squeezing import LUMA
-from bandprobe.models.repairs import unexplained
+from bandprobe.views.repairs import unexplained
 
 KNOWN = (
     *(f"jpeg(quality={quality})" for quality in range(1, 101)),

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from bandprobe.core.errors import InputError, brief, quoted, suggest
 from bandprobe.core.files import FORMAT, PathLike, user_path, write_atomically
-from bandprobe.models.networks import ConvNet, UNet
-from bandprobe.models.pixelcnn import PixelCNN
+from bandprobe.networks.convolutional import ConvNet, UNet
+from bandprobe.networks.pixelcnn import PixelCNN
 
 SHIPPED = Path(__file__).with_name("shipped")
 WEIGHTS_FILE = "model.safetensors"

@@ -10,7 +10,7 @@ from bandprobe.core.batching import is_out_of_memory
 from bandprobe.core.randomness import seed_globals
 from bandprobe.models.adapter import Adapter
 from bandprobe.models.classifier import Model, scores_in
-from bandprobe.models.fast import coarse_copy
+from bandprobe.views.fast import coarse_copy
 
 DEVICES = ("cuda",)
 # Compiling takes about as long as attacking this many pixels, so a smaller job is better off without.
