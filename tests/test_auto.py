@@ -11,7 +11,7 @@ from PIL import Image
 from torch import nn
 
 import bandprobe as bp
-from bandprobe.attacks import losses
+from bandprobe.attacks.criterion import Criterion
 
 THREAT = bp.Threat(8 / 255)
 
@@ -47,11 +47,11 @@ class Shattering(nn.Module):
 HIDDEN = {
     "softmax": (lambda net: Wrapped(net, after=lambda z: z.softmax(1)), "probabilities"),
     "saturated softmax": (lambda net: Wrapped(net, after=lambda z: (1000 * z).softmax(1)), "probabilities"),
-    "log-softmax": (lambda net: Wrapped(net, after=lambda z: z.log_softmax(1)), ""),
-    "huge logits": (lambda net: Wrapped(net, after=lambda z: 1000 * z), ""),
+    "log-softmax": (lambda net: Wrapped(net, after=lambda z: z.log_softmax(1)), None),
+    "huge logits": (lambda net: Wrapped(net, after=lambda z: 1000 * z), None),
     "bare round": (lambda net: Wrapped(net, lambda x: torch.round(x * 255) / 255), "rounds"),
     "floor in place": (lambda net: nn.Sequential(Apply(lambda x: (x * 255 + 0.5).floor_() / 255), net), "rounds"),
-    "bytes": (lambda net: Wrapped(net, lambda x: (x * 255 + 0.5).to(torch.uint8).float() / 255), ""),
+    "bytes": (lambda net: Wrapped(net, lambda x: (x * 255 + 0.5).to(torch.uint8).float() / 255), "rounds"),
     "floor division": (lambda net: Wrapped(net, lambda x: (x + 5e-4) // 1e-3 * 1e-3), "rounds"),
     "remainder": (lambda net: Wrapped(net, lambda x: x + 5e-4 - (x + 5e-4) % 1e-3), "rounds"),
     "numpy submodule": (lambda net: nn.Sequential(Apply(through_numpy), net), "leaves autograd"),
@@ -72,7 +72,8 @@ def test_hidden_gradient_masking_changes_nothing(form, plain, net):
     model, (x, y) = wrap(net), patterns(32)
     result = bp.evaluate(model, (x, y), THREAT)
     assert (result.robust != plain.robust).sum() <= 1 and not result.inconclusive
-    assert finding in " ".join(result.warnings)
+    repairs = [each.text for each in result.findings if each.code == "gradient_repaired"]
+    assert finding in " ".join(repairs) if finding else not repairs
     assert torch.equal(model(result.adversarial).argmax(1) == y, result.robust.bool())
 
 
@@ -115,7 +116,7 @@ def test_an_opaque_step_falls_as_far_as_the_known_one_that_it_resembles(step, sp
 
     def mean_margin(attacked):
         logits = net(step(bp.craft(attacked, x, threat, attack="mim")))
-        return losses.Goal(net(step(x)).argmax(1)).margin(logits).mean()
+        return Criterion(net(step(x)).argmax(1)).margin(logits).mean()
 
     def identity_backward(images):
         return step(images)

@@ -10,7 +10,7 @@ from bandprobe.core.registry import components
 QUICK = {"pgd": "pgd(4)", "apgd": "apgd(8)", "square": "square(20)", "cw": "cw(8, 2)", "deepfool": "deepfool(4)"}
 QUICK |= {"simba": "simba(40)", "boundary": "boundary(40)", "vmi": "vmi(3, samples=2)", "ssa": "ssa(3, samples=2)"}
 QUICK |= {"combine": "combine([ni, di, ti(size=3), si(scales=2)], 3)"}
-ATTACKS = [QUICK.get(name, name) for name in components("attack")]
+ATTACKS = [QUICK.get(name, name) for name in components("attack") if name != "images"]
 BANDS = [f"{name}({1 if name == 'blur' else 5})" for name in components("band") if name != "mask"]
 SHAPE = (3, 12, 12)
 

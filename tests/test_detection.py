@@ -8,7 +8,7 @@ from helpers import NET, patterns, trained_net
 
 import bandprobe as bp
 from bandprobe.core.registry import components
-from bandprobe.evaluation.detection_result import ADAPTIVE
+from bandprobe.engine.detection import ADAPTIVE
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model is far from linear")
 

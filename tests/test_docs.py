@@ -1,3 +1,4 @@
+import contextlib
 import re
 import runpy
 import shlex
@@ -10,8 +11,10 @@ from helpers import patterns, save_folder
 import bandprobe as bp
 from bandprobe.cli.main import app
 from bandprobe.core.registry import HOMES, components
-from bandprobe.study.cells import cells_of
-from bandprobe.study.design import read_design
+from bandprobe.core.usercode import is_reference
+from bandprobe.results.figures import _REMARKS
+from bandprobe.tasks.study.cells import cells_of
+from bandprobe.tasks.study.design import read_design
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,15 +44,41 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-def test_the_commands_parse_and_their_specs_build():
+@pytest.fixture
+def no_downloads(monkeypatch):
+    monkeypatch.setattr("bandprobe.data.loading._download", lambda *_: bp.load_data(patterns(20)))
+
+
+def test_the_commands_parse_and_their_specs_build(no_downloads):
     text = "".join(path.read_text() for path in [*PAGES, *STUDIES]).replace("\\\n", " ")
     lines = re.findall(
         r"^(?:#   )?bandprobe ((?:evaluate|profile|detect|train|run|report|list) .*)", text, re.MULTILINE
     )
+    built = set()
     assert len(lines) > 20
     for name, *words in (shlex.split(line, comments=True) for line in lines):
         options = typer.main.get_command(app).commands[name].make_context(name, words).params
-        assert not options.get("band") or bp.build(options["band"], "band")
+        for kind in HOMES.keys() & options.keys():
+            specs = [options[kind]] if isinstance(options[kind], str) else options[kind] or ()
+            built.update(kind for spec in specs if not is_reference(spec) and bp.build(spec, kind))
+    assert built == HOMES.keys() - {"loss"}
+
+
+def test_the_specs_in_the_text_build(no_downloads):
+    """Those in backticks whose options are all given as values."""
+    text = "".join(page.read_text() for page in PAGES)
+    specs = set(re.findall(r"`\"?([a-z_]+\((?:\w+=(?:\d[\d./]*|true|'[a-z0-9:]+'),? ?)+\))\"?`", text))
+    known = {spec: [kind for kind in HOMES if spec.partition("(")[0] in components(kind)] for spec in specs}
+    built = {kind for spec, kinds in known.items() for kind in kinds[-1:] if builds(spec, kinds)}
+    assert built >= {"attack", "defense", "recipe"}
+    assert [spec for spec, kinds in known.items() if kinds and not builds(spec, kinds)] == []
+
+
+def builds(spec, kinds):
+    for kind in kinds:
+        with contextlib.suppress(bp.InputError):
+            return bp.build(spec, kind) is not None
+    return False
 
 
 @pytest.mark.parametrize("kind", HOMES)
@@ -58,7 +87,14 @@ def test_every_component_is_in_the_manual(kind):
     assert [name for name in components(kind) if not re.search(rf"[`\"' ]{name}[`(' ]", text)] == []
 
 
+def test_every_finding_is_in_the_manual():
+    source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    codes = {*re.findall(r'(?:Finding|doubt)\(\s*"(\w+)"', source), *_REMARKS}
+    assert codes == set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/findings.md").read_text(), re.MULTILINE))
+
+
 @pytest.mark.parametrize("path", STUDIES, ids=lambda path: str(path.relative_to(ROOT)))
 def test_the_published_studies_expand(path):
-    assert len(cells_of(read_design(path, {})[0])) > 4
+    cells = cells_of(read_design(path, {})[0])
+    assert len(cells) > 4 and all(bp.build(each, "attack") for cell in cells for each in cell.spec.attacks)
     assert (ROOT / "studies" / "small" / path.name).exists()

@@ -7,8 +7,8 @@ from helpers import generator
 
 import bandprobe as bp
 from bandprobe.defenses.wavefront import purify
-from bandprobe.evaluation.detection_result import roc_curve
 from bandprobe.networks.pixelcnn import PixelCNN
+from bandprobe.results.detection import roc_curve
 
 
 def density(channels):

@@ -8,8 +8,8 @@ from scipy.fft import idctn
 from torch import nn
 
 import bandprobe as bp
-from bandprobe.profiling.conclusion import Outcomes, conclusion
-from bandprobe.profiling.spectra import sinusoid
+from bandprobe.tasks.profiling.conclusion import Outcomes, conclusion
+from bandprobe.tasks.profiling.spectra import sinusoid
 
 SIDE = 16
 

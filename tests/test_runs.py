@@ -12,7 +12,7 @@ from filelock import FileLock
 from helpers import NET, Wrapped, patterns, save_folder, size_of, trained_net
 
 import bandprobe as bp
-from bandprobe.evaluation.store import Store
+from bandprobe.engine.store import Store
 
 THREAT = bp.Threat(0.03)
 
@@ -34,7 +34,7 @@ def test_the_command_writes_what_python_returns(run, net, folder, tmp_path):
     wanted = bp.evaluate(net, folder, bp.Threat(8 / 255, band="low(6)"), defense=["median(3)", "jpeg"])
     summary = json.loads((tmp_path / "out/summary.json").read_text())
     assert status == 0 and "a -> 0, b -> 1" in errors and str(wanted) in out
-    assert (summary["format"], summary["images"], tuple(summary["interval"])) == (1, 24, wanted.interval)
+    assert (summary["format"], summary["images"], tuple(summary["interval"])) == (2, 24, wanted.interval)
     assert [float(row["robust"]) for row in rows_in(tmp_path / "out")] == wanted.robust.tolist()
 
 
@@ -114,9 +114,9 @@ def test_an_interrupted_run_resumes_without_repeating_work(net, tmp_path, monkey
     data, options, saved = patterns(600), {"attack": "pgd(2)", "defense": "warp"}, []
     wanted, save = bp.evaluate(net, data, THREAT, **options), Store.save
 
-    def save_and_stop(self, shard):
-        save(self, shard)
-        saved.append(int(shard.columns["id"][0]))
+    def save_and_stop(self, key, shard, name=None):
+        save(self, key, shard, name)
+        saved.extend([] if name else [shard.first])
         if len(saved) == 1:
             raise KeyboardInterrupt
 

@@ -16,7 +16,7 @@ from scipy.stats import binomtest
 from study_files import other, write_study
 
 import bandprobe as bp
-from bandprobe.core.files import claimed_folder
+from bandprobe.core.folders import claimed_folder
 from bandprobe.core.statistics import paired_test
 
 EPS = 12 / 255
@@ -230,7 +230,7 @@ def test_a_full_disk_loses_nothing(tmp_path, monkeypatch, writes):
 
 
 def test_a_folder_serves_one_run_at_a_time_and_one_study(tmp_path):
-    with claimed_folder(tmp_path, {}, False), pytest.raises(bp.InputError, match="Another run"):
+    with claimed_folder(tmp_path, {"command": "run"}, False), pytest.raises(bp.InputError, match="Another run"):
         bp.run(design(), tmp_path)
     bp.run(design(), tmp_path)
     with pytest.raises(bp.InputError, match="different run"):

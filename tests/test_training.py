@@ -6,7 +6,7 @@ from helpers import NET, patterns, snapshot, trained_net
 
 import bandprobe as bp
 from bandprobe.networks.weights import SHIPPED, load_tensors, locate, shipped_names
-from bandprobe.training import loop
+from bandprobe.tasks.training import loop
 
 DATA = patterns(128, 1)
 QUICK = {"epochs": 6, "batch_size": 32, "flip": False}

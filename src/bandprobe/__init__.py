@@ -7,42 +7,54 @@ from bandprobe.core.errors import InputError
 from bandprobe.core.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from bandprobe.core.registry import build
+    from bandprobe.attacks.problem import Attack, Outcome, Problem
+    from bandprobe.core.findings import Finding
+    from bandprobe.core.registry import build, register
     from bandprobe.data.loading import load_data
     from bandprobe.defenses.catalog import defend
+    from bandprobe.defenses.contract import Defense
     from bandprobe.defenses.detectors import load_detector
-    from bandprobe.evaluation.crafting import craft
-    from bandprobe.evaluation.detection import detect
-    from bandprobe.evaluation.evaluate import evaluate
-    from bandprobe.evaluation.result import Result
     from bandprobe.models.loading import load_model
-    from bandprobe.profiling.profile import profile
-    from bandprobe.study.results import Study, load_study
-    from bandprobe.study.run import run
+    from bandprobe.results.evaluation import Result
+    from bandprobe.results.loading import load_result
+    from bandprobe.results.study import Study, load_study
+    from bandprobe.tasks.craft import craft
+    from bandprobe.tasks.detect import detect
+    from bandprobe.tasks.evaluate import evaluate
+    from bandprobe.tasks.profiling.profile import profile
+    from bandprobe.tasks.study.run import run
+    from bandprobe.tasks.training.train import train
     from bandprobe.threat.threat import Threat
-    from bandprobe.training.train import train
 
 # Each name is imported on first use, so that `bandprobe --help` does not wait for torch.
 _HOMES = {
-    "Result": "evaluation.result",
-    "Study": "study.results",
+    "Attack": "attacks.problem",
+    "Defense": "defenses.contract",
+    "Finding": "core.findings",
+    "Outcome": "attacks.problem",
+    "Problem": "attacks.problem",
+    "Result": "results.evaluation",
+    "Study": "results.study",
     "Threat": "threat.threat",
     "build": "core.registry",
-    "craft": "evaluation.crafting",
+    "craft": "tasks.craft",
     "defend": "defenses.catalog",
-    "detect": "evaluation.detection",
-    "evaluate": "evaluation.evaluate",
+    "detect": "tasks.detect",
+    "evaluate": "tasks.evaluate",
     "load_data": "data.loading",
     "load_detector": "defenses.detectors",
     "load_model": "models.loading",
-    "load_study": "study.results",
-    "profile": "profiling.profile",
-    "run": "study.run",
-    "train": "training.train",
+    "load_result": "results.loading",
+    "load_study": "results.study",
+    "profile": "tasks.profiling.profile",
+    "register": "core.registry",
+    "run": "tasks.study.run",
+    "train": "tasks.training.train",
 }
 __all__ = [
-    "InputError", "Result", "Study", "Threat", "__version__", "build", "craft", "defend", "detect", "evaluate",
-    "load_data", "load_detector", "load_model", "load_study", "profile", "run", "train",
+    "Attack", "Defense", "Finding", "InputError", "Outcome", "Problem", "Result", "Study", "Threat", "__version__",
+    "build", "craft", "defend", "detect", "evaluate", "load_data", "load_detector", "load_model", "load_result",
+    "load_study", "profile", "register", "run", "train",
 ]  # fmt: skip
 
 

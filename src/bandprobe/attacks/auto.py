@@ -1,17 +1,17 @@
 """`auto`: successive halving over (image, rival class) pairs, then more wherever the evidence asks for it."""
 
-from collections.abc import Mapping
+import functools
 from dataclasses import dataclass, replace
-
-from torch import Tensor
 
 from bandprobe.attacks import losses
 from bandprobe.attacks.campaign import Campaign
+from bandprobe.attacks.criterion import pick
 from bandprobe.attacks.escalation import check_scores, escalate, exhaust, persist
 from bandprobe.attacks.loop import GradientAttack
-from bandprobe.attacks.problem import Attack, Oracle, Problem
+from bandprobe.attacks.problem import Attack, Oracle, Outcome, Problem
 from bandprobe.attacks.stages import STEADYING
 from bandprobe.attacks.steppers import Cosine
+from bandprobe.core.registry import build
 
 RIVALS = 9
 INNER_LOGITS = "on the inner logits"  # the view that looks behind reworked scores
@@ -20,6 +20,11 @@ ROUNDS = ((1, 1.0, 0.7), (4, 0.8, 0.2), (15, 0.8, 0.04), (50, 1.5, 0.0))
 # A random model's gradients are noisy, so rounds are longer, average more draws, and drop less.
 RANDOM_ROUNDS = ((5, 1.0, 0.6, 1), (15, 0.5, 0.25, 2), (25, 0.4, 0.0, 4))
 RANDOM_RIVALS_KEPT = (4, 2, 0)
+FEW_LEFT = 0.05  # with no more survivors than this, no better gradient could lower the figure by much
+# Each try against a model that rejects: the weight of acceptance, the steps, and the first step in eps.
+REJECTION_TRIES = ((1.0, 20, 0.3), (5.0, 40, 0.15), (0.2, 40, 0.4))
+# How far past both boundaries those keep pushing, in clean margins. A random model needs room for its next draw.
+ROOM, ROOM_IF_RANDOM = 0.1, 1.0
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,30 +33,52 @@ class Auto(Attack):
     passes: int | None = None
     needs_gradients = False
 
-    def run(self, problem: Problem) -> Tensor:
-        return self.pursue(Campaign(problem, self.passes)).found.point
+    adaptive = True
+
+    def for_transfer(self) -> Attack:
+        return build("mim", "attack")
 
     def estimate(self) -> int:
         return self.passes or (7000 if self.thorough else 100)
 
-    def pursue(self, campaign: Campaign, others: Mapping[str, Oracle] | None = None) -> Campaign:
-        """`others` are further views of the model, whose images are judged against the model itself."""
-        if campaign.problem.region.eps == 0:
-            return campaign
-        if campaign.problem.oracle.differentiable:
+    def run(self, problem: Problem) -> Outcome:
+        campaign = Campaign(problem, self.passes)
+        if not problem.region.budgets().any():
+            return campaign.outcome()
+        if problem.oracle.differentiable:
+            _slip_past(campaign)
             _open(campaign)
-            for view, oracle in (others or {}).items():
+            for view, oracle in problem.views.items():
                 _try_view(campaign, f"steps {view}", oracle)
             _halve(campaign)
         if campaign.random:
-            persist(campaign, (others or {}).values())
+            persist(campaign, problem.views.values())
         else:
             escalate(campaign)
-            if INNER_LOGITS not in (others or {}):
+            if INNER_LOGITS not in problem.views:
                 check_scores(campaign)
         if self.thorough:
             exhaust(campaign)
-        return campaign
+        misled = any(each.code == "gradients_mislead" for each in campaign.findings)
+        if problem.oracle.guessed and misled and len(campaign.survivors()) > FEW_LEFT * len(problem):
+            campaign.doubt(
+                "poor_gradient",
+                f"The identity is a poor gradient for {', '.join(problem.oracle.guessed)}. Declare that step as a "
+                "defence, with a differentiable imitation of it as its `surrogate`.",
+            )
+        return campaign.outcome()
+
+
+def _slip_past(campaign: Campaign) -> None:
+    """For a model that may reject: steps that ask for a wrong answer and for its acceptance at once."""
+    criterion, logits = campaign.problem.criterion, campaign.clean_logits
+    if criterion.targeted or criterion.safe(logits).shape[1] == 1:
+        return
+    typical = float((pick(logits, criterion.labels) - criterion.wrong(logits).amax(1)).abs().median())
+    room = typical * (ROOM_IF_RANDOM if campaign.random else ROOM)
+    for weight, steps, size in REJECTION_TRIES:
+        loss = functools.partial(losses.wrong_and_accepted, weight=weight, room=room)
+        campaign.attempt("joint loss", GradientAttack(steps, Cosine(size), STEADYING, loss), campaign.survivors())
 
 
 def _try_view(campaign: Campaign, stage: str, view: Oracle) -> None:
@@ -64,7 +91,7 @@ def _try_view(campaign: Campaign, stage: str, view: Oracle) -> None:
         _halve(own)
         if stage.endswith(INNER_LOGITS):  # the model's own scores will be of no use to the later stages
             escalate(own)
-    campaign.doubts += own.doubts
+    campaign.findings += [each for each in own.findings if each.inconclusive]
     campaign.offer(stage, rows, own.found.point)
 
 
@@ -81,8 +108,8 @@ def _open(campaign: Campaign) -> None:
 
 
 def _halve(campaign: Campaign) -> None:
-    goal, survivors = campaign.problem.goal, campaign.survivors()
-    rivals = goal[survivors].rivals(campaign.clean_logits[survivors], RIVALS)
+    criterion, survivors = campaign.problem.criterion, campaign.survivors()
+    rivals = criterion[survivors].rivals(campaign.clean_logits[survivors], RIVALS)
     rows, aims, start = survivors.repeat(rivals.shape[1]), rivals.T.flatten(), None
     rounds = RANDOM_ROUNDS if campaign.random else [(*each, 1) for each in ROUNDS]
     stages = STEADYING if campaign.random else ()

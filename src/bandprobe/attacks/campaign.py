@@ -9,7 +9,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from bandprobe.attacks.problem import Found, Oracle, Problem
+from bandprobe.attacks.problem import Attack, Found, Oracle, Outcome, Problem
+from bandprobe.core.findings import Finding
 
 # How many draws of a random model judge a candidate. An average over many draws is steadier, and needs fewer.
 CHECK_DRAWS, CHECK_DRAWS_OF_AVERAGE = 8, 2
@@ -25,7 +26,7 @@ class Search(Protocol):
 
 class Campaign:
     def __init__(self, problem: Problem, passes_per_image: int | None = None) -> None:
-        self.problem, self.random = problem, problem.oracle.random
+        self.problem, self.random = replace(problem, views={}, starts={}, at_clean=None), problem.oracle.random
         self.found = Found.nothing(problem)
         self.done = torch.zeros_like(self.found.margin, dtype=torch.bool)
         self.spread = torch.zeros_like(self.found.margin)  # of the best margin, over a random model's draws
@@ -33,15 +34,20 @@ class Campaign:
         self.found_by = torch.zeros_like(self.found.margin, dtype=torch.long)  # an index into `stages`
         self.spent: Counter[str] = Counter()
         self.tries: Counter[str] = Counter()
-        self.findings: list[str] = []
-        self.doubts: list[str] = []  # reasons why the figure may still be too high
+        self.findings: list[Finding] = []
         self.allowance = None if passes_per_image is None else passes_per_image * len(problem)
 
         with self.charging("probes"):
             self.clean_logits = problem.oracle.logits(problem.region.clean, problem.draws.fork("clean"))
-        margin = problem.goal.margin(self.clean_logits)
+        margin = problem.criterion.margin(self.clean_logits)
         # Margins are compared in this unit. The floor keeps images that start at the boundary from looking remote.
         self.scale = margin.abs() + 0.1 * margin.abs().median() + 1e-12
+        for stage, points in problem.starts.items():
+            self.offer(stage, rows := self.survivors(), points[rows])
+
+    def outcome(self) -> Outcome:
+        found_by = [self.stages[index] for index in self.found_by.tolist()] if self.stages else []
+        return Outcome(self.found.point, None, self.done, found_by, dict(self.spent), self.findings)
 
     def survivors(self) -> Tensor:
         return (~self.done).nonzero()[:, 0]
@@ -129,9 +135,30 @@ class Campaign:
     def _can_afford(self, passes: int) -> bool:
         if self.allowance is None or self.spent.total() + passes <= self.allowance:
             return True
-        self.doubt("The pass budget ran out before the search had finished.")
+        self.doubt("out_of_passes", "The pass budget ran out before the search had finished.")
         return False
 
-    def doubt(self, reason: str) -> None:
-        if reason not in self.doubts:
-            self.doubts.append(reason)
+    def doubt(self, code: str, reason: str) -> None:
+        """Note a reason why the figure may still be too high."""
+        self.findings.append(Finding(code, reason, inconclusive=True))
+
+
+class InEveryView(Attack):
+    """Runs an attack on the model, and then on each further view of it for the images that stood."""
+
+    def __init__(self, attack: Attack, spec: str) -> None:
+        self.attack, self.spec = attack, spec
+
+    def run(self, problem: Problem) -> Outcome:
+        campaign = Campaign(problem)
+        for view, oracle in {"": problem.oracle, **problem.views}.items():
+            stage, rows = f"{self.spec} {view}".strip(), campaign.survivors()
+            if not len(rows):
+                break
+            part = replace(campaign.problem[rows], oracle=oracle, retire=problem.retire and not view)
+            with campaign.charging(stage):
+                outcome = self.attack.run(part)
+            points, findings = outcome.as_points(part.region)
+            campaign.findings += findings
+            campaign.offer(stage, rows, points)
+        return campaign.outcome()

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, InstanceOf
-from torch import Tensor
 
+from bandprobe.attacks import own  # noqa: F401 - registers `images`
 from bandprobe.attacks.auto import Auto
 from bandprobe.attacks.loop import GradientAttack, Stage
-from bandprobe.attacks.losses import LOSSES, LossName
+from bandprobe.attacks.losses import as_loss
 from bandprobe.attacks.minimal import CarliniWagner, DeepFool
-from bandprobe.attacks.problem import Attack, Problem
+from bandprobe.attacks.problem import Attack, Outcome, Problem
 from bandprobe.attacks.queries import Boundary, SimBA
 from bandprobe.attacks.square import Square
 from bandprobe.attacks.stages import NESTING, Diversity, Lookahead, Momentum, Scales, Smoothing, Spectra, VarianceTuning
@@ -23,10 +23,10 @@ from bandprobe.core.specs import Spec, parse_spec
 
 @dataclass(frozen=True, repr=False)
 class Noise(Attack):
-    needs_gradients = False
+    needs_gradients = uses_gradients = False
 
-    def run(self, problem: Problem) -> Tensor:
-        return problem.region.random_point(problem.draws.fork("noise"), full=True)
+    def run(self, problem: Problem) -> Outcome:
+        return Outcome(problem.region.random_point(problem.draws.fork("noise"), full=True))
 
 
 @register("attack")
@@ -36,28 +36,28 @@ def noise() -> Attack:
 
 
 @register("attack")
-def fgsm(loss: LossName = "ce") -> Attack:
+def fgsm(loss: Any = "ce") -> Attack:
     """Fast gradient sign method (Goodfellow et al., 2015)."""
-    return GradientAttack(1, Fixed(1), loss=LOSSES[loss])
+    return GradientAttack(1, Fixed(1), loss=as_loss(loss))
 
 
 @register("attack")
-def bim(steps: Count = 10, step_size: Positive | None = None, loss: LossName = "ce") -> Attack:
+def bim(steps: Count = 10, step_size: Positive | None = None, loss: Any = "ce") -> Attack:
     """Basic iterative method (Kurakin et al., 2017). The step is eps / steps unless given, in pixel units."""
-    return GradientAttack(steps, Fixed(1 / steps, step_size), loss=LOSSES[loss])
+    return GradientAttack(steps, Fixed(1 / steps, step_size), loss=as_loss(loss))
 
 
 @register("attack")
-def pgd(steps: Count = 40, step_size: Positive | None = None, restarts: Count = 1, loss: LossName = "ce") -> Attack:
+def pgd(steps: Count = 40, step_size: Positive | None = None, restarts: Count = 1, loss: Any = "ce") -> Attack:
     """Projected gradient descent from a random start (Madry et al., 2018). The step is eps x max(1/4, 2 / steps)."""
     stepper = Fixed(max(1 / 4, 2 / steps), step_size)
-    return GradientAttack(steps, stepper, loss=LOSSES[loss], random_start=True, restarts=restarts)
+    return GradientAttack(steps, stepper, loss=as_loss(loss), random_start=True, restarts=restarts)
 
 
 @register("attack")
-def mim(steps: Count = 10, decay: NonNegative = 1.0, step_size: Positive | None = None) -> Attack:
+def mim(steps: Count = 10, decay: NonNegative = 1.0, step_size: Positive | None = None, loss: Any = "ce") -> Attack:
     """Momentum iterative method (Dong et al., 2018). The step is eps / steps unless given."""
-    return GradientAttack(steps, Fixed(1 / steps, step_size), stages=(Momentum(decay),))
+    return GradientAttack(steps, Fixed(1 / steps, step_size), stages=(Momentum(decay),), loss=as_loss(loss))
 
 
 def _with_momentum(steps: int, decay: float, *stages: Stage) -> GradientAttack:
@@ -119,9 +119,9 @@ def combine(attacks: Sequence[str | InstanceOf[Spec]], steps: Count = 10, decay:
 
 
 @register("attack")
-def apgd(steps: Count = 100, loss: LossName = "ce", restarts: Count = 1, rivals: Count | None = None) -> Attack:
+def apgd(steps: Count = 100, loss: Any = "ce", restarts: Count = 1, rivals: Count | None = None) -> Attack:
     """PGD that adapts its step (Croce and Hein, 2020). With `rivals`, it aims at that many likely classes in turn."""
-    return GradientAttack(steps, Adaptive(), loss=LOSSES[loss], random_start=True, restarts=restarts, rivals=rivals)
+    return GradientAttack(steps, Adaptive(), loss=as_loss(loss), random_start=True, restarts=restarts, rivals=rivals)
 
 
 @register("attack")

@@ -17,6 +17,7 @@ from bandprobe.attacks.problem import Found, Oracle
 from bandprobe.attacks.square import Square
 from bandprobe.attacks.stages import STEADYING, Jitter, Momentum
 from bandprobe.attacks.steppers import Adaptive, Cosine
+from bandprobe.core.findings import Finding
 from bandprobe.core.rows import choose
 
 NEAREST, OTHERS = 12, 6  # the sample: the survivors nearest to the boundary, and some from all over
@@ -46,7 +47,9 @@ def _restarts(campaign: Campaign, stage: str, rows: Tensor, effort: int) -> Foun
     """Several random starts per image, most of them aimed at the class that has come nearest."""
     part = campaign.problem[rows]
     with campaign.charging(stage):
-        rivals = part.goal.rivals(part.oracle.logits(part.region.render(campaign.found.point[rows]), part.draws), 4)
+        rivals = part.criterion.rivals(
+            part.oracle.logits(part.region.render(campaign.found.point[rows]), part.draws), 4
+        )
     ranks = [rank % rivals.shape[1] for rank in (0, 1, 0, 2, 0, 1, 0, 3)[: max(1, effort // 2)]]
     attack = GradientAttack(min(20 * effort, 50), Cosine(1.5), loss=losses.margin, random_start=True)
     return campaign.attempt(stage, attack, rows.repeat(len(ranks)), rivals[:, ranks].T.flatten())
@@ -94,7 +97,7 @@ def escalate(campaign: Campaign) -> None:
         if quiet == patience:
             return
     if broken > STILL_FALLING * len(campaign.problem):
-        campaign.doubt("Accuracy was still falling when the search stopped.")
+        campaign.doubt("still_falling", "Accuracy was still falling when the search stopped.")
 
 
 def _sweep(campaign: Campaign, challenger: Challenger) -> int:
@@ -134,7 +137,8 @@ def _gradients_mislead(campaign: Campaign, challengers: list[Challenger]) -> boo
         if scatter > ROUGH or broken > 1:
             signs.append(_SIGNS[challenger.stage])
     if signs:
-        campaign.findings.append(f"Gradients mislead on this model: {'; '.join(signs)}. So the search went on.")
+        text = f"Gradients mislead on this model: {'; '.join(signs)}. So the search went on."
+        campaign.findings.append(Finding("gradients_mislead", text))
         reach = max(0.3, *(challenger.reach for challenger in challengers))
         for challenger in challengers:
             challenger.reach = reach
@@ -169,24 +173,26 @@ def _search_blindly(campaign: Campaign) -> None:
     rows = campaign.survivors()
     campaign.attempt("search by scores", Square(1000), rows)
     rows = campaign.survivors()
-    clean_margin = campaign.problem.goal[rows].margin(campaign.clean_logits[rows])
+    clean_margin = campaign.problem.criterion[rows].margin(campaign.clean_logits[rows])
     if len(rows) and float(((clean_margin - campaign.found.margin[rows]) / campaign.scale[rows]).median()) < 1e-6:
-        campaign.doubt("The model's scores do not respond to small changes, so no search had anything to follow.")
+        campaign.doubt(
+            "flat_scores", "The model's scores do not respond to small changes, so no search had anything to follow."
+        )
 
 
 def check_scores(campaign: Campaign) -> None:
     """Honest margins fall to zero at a decision boundary. Ones that jump there say nothing of how near it is."""
     rows = campaign.survivors()
-    if not len(rows) or float(campaign.distance(rows).median()) < 0.5 or campaign.problem.goal.targeted:
+    if not len(rows) or float(campaign.distance(rows).median()) < 0.5 or campaign.problem.criterion.targeted:
         return
     part = campaign.problem[rows[:4]]
     clean = part.region.clean
 
     def margin(images: Tensor) -> Tensor:
-        return part.goal.margin(part.oracle.logits(images, part.draws))
+        return part.criterion.margin(part.oracle.logits(images, part.draws))
 
     with campaign.charging("probes"):
-        others = campaign.clean_logits.argmax(1) != part.goal.labels[:, None]
+        others = campaign.clean_logits.argmax(1) != part.criterion.labels[:, None]
         far = choose(others.any(1), campaign.problem.region.clean[others.int().argmax(1)], 1 - clean)
         near, crosses = clean, margin(far) < 0
         for _ in range(BISECTIONS):
@@ -194,14 +200,18 @@ def check_scores(campaign: Campaign) -> None:
             near, far = choose(right, middle, near), choose(right, far, middle)
         left = (margin(near) / campaign.scale[rows[:4]])[crosses]
     if len(left) and float(left.min()) > 0.5:
-        campaign.doubt("The model's scores jump at its decision boundary, so they cannot lead an attack there.")
+        campaign.doubt(
+            "scores_jump", "The model's scores jump at its decision boundary, so they cannot lead an attack there."
+        )
 
 
 def persist(campaign: Campaign, views: Collection[Oracle]) -> None:
     """For a random model: keep stepping, on ever more draws, until the expected accuracy stops falling."""
     if not campaign.problem.oracle.differentiable:
         campaign.attempt("search by scores", Square(500), campaign.survivors(), draws=4)
-        campaign.doubt("The model is random and has no gradient, and noisy scores guide a search poorly.")
+        campaign.doubt(
+            "no_gradient", "The model is random and has no gradient, and noisy scores guide a search poorly."
+        )
         return
     campaign.confirm()
     attack = GradientAttack(20, Cosine(0.4), STEADYING, losses.margin)
@@ -217,7 +227,7 @@ def persist(campaign: Campaign, views: Collection[Oracle]) -> None:
         if fall < max(0.01 * len(campaign.problem), 0.75):
             return
     if fall > max(0.02 * len(campaign.problem), 1.0):
-        campaign.doubt("Accuracy was still falling as the attack averaged more draws.")
+        campaign.doubt("still_falling", "Accuracy was still falling as the attack averaged more draws.")
 
 
 def exhaust(campaign: Campaign) -> None:
@@ -226,7 +236,7 @@ def exhaust(campaign: Campaign) -> None:
     if problem.oracle.differentiable:
         attack = GradientAttack(100, Adaptive(), random_start=True)
         campaign.attempt("APGD", attack, campaign.survivors(), draws=draws)
-        for aims in problem.goal.rivals(campaign.clean_logits, 3 if campaign.random else 9).unbind(1):
+        for aims in problem.criterion.rivals(campaign.clean_logits, 3 if campaign.random else 9).unbind(1):
             rows = campaign.survivors()
             campaign.attempt("targeted APGD", replace(attack, loss=losses.dlr), rows, aims[rows], draws=draws)
     if not campaign.random:

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from bandprobe.attacks.losses import Loss, log_odds
-from bandprobe.attacks.problem import Attack, Found, Probe, Problem, View, Walk
+from bandprobe.attacks.problem import Attack, Found, Outcome, Probe, Problem, Transform, Walk
 from bandprobe.core.rows import slices
 
-Gradient = Callable[[Walk, tuple[View, ...]], Probe]
+Gradient = Callable[[Walk, tuple[Transform, ...]], Probe]
 
 
 class Stage(Protocol):
-    def __call__(self, inner: Gradient, walk: Walk, views: tuple[View, ...]) -> Probe:
+    def __call__(self, inner: Gradient, walk: Walk, transforms: tuple[Transform, ...]) -> Probe:
         """Wrap the gradient call: a stage may change where it is taken, how often, and what comes back."""
 
 
@@ -36,17 +36,17 @@ class GradientAttack(Attack):
     restarts: int = 1
     rivals: int | None = None  # aim at each of this many likeliest wrong classes in turn
 
-    def run(self, problem: Problem) -> Tensor:
+    def run(self, problem: Problem) -> Outcome:
         if self.restarts == 1 and not self.rivals:
             # One step from the clean image leaves one candidate, which only the judge need look at.
             alone = self.steps == 1 and not self.random_start
-            return self.search(replace(problem, retire=False) if alone else problem).point
+            return self.search(replace(problem, retire=False) if alone else problem).outcome(problem)
         found = Found.nothing(problem)
         rows = torch.arange(len(problem), device=found.point.device)
         variants = [problem]
         if self.rivals:
             logits = problem.oracle.logits(problem.region.clean, problem.draws.fork("rivals"))
-            variants = [problem.aimed(aims) for aims in problem.goal.rivals(logits, self.rivals).unbind(1)]
+            variants = [problem.aimed(aims) for aims in problem.criterion.rivals(logits, self.rivals).unbind(1)]
         for number, variant in enumerate(variants * self.restarts):
             part = variant[rows].fork("restart", number) if number else variant
             attempt = self.search(part)
@@ -54,7 +54,7 @@ class GradientAttack(Attack):
             found.record(rows, attempt.point, margin)
             if problem.retire and not len(rows := rows[~problem.fooled(margin)]):
                 break
-        return found.point
+        return found.outcome(problem)
 
     def cost(self) -> int:
         return 2 * self.steps * math.prod(getattr(stage, "gradients", 1) for stage in self.stages) + 1
@@ -62,9 +62,8 @@ class GradientAttack(Attack):
     def estimate(self) -> int:
         return (self.cost() - 1) * self.restarts * (self.rivals or 1)
 
-    def starts_at_clean(self) -> bool:
-        """Whether its first probe can be the clean image's, which is the same in every band and budget."""
-        return not self.random_start and not self.rivals
+    def shared_loss(self) -> Loss | None:
+        return None if self.random_start or self.rivals else self.loss
 
     def search(self, problem: Problem, start: Tensor | None = None) -> Found:
         """With `problem.retire` each row's best point; otherwise its last, whose margin is not measured."""
@@ -100,8 +99,8 @@ class GradientAttack(Attack):
         walk.visit(walk.problem.margin(walk.point))
         return walk.found
 
-    def _probe(self, walk: Walk, views: tuple[View, ...]) -> Probe:
+    def _probe(self, walk: Walk, transforms: tuple[Transform, ...]) -> Probe:
         problem = walk.problem
-        if problem.at_clean and not walk.step and not views:
+        if problem.at_clean and not walk.step and not transforms:
             return problem.at_clean._replace(gradient=problem.region.pull_back(problem.at_clean.gradient))
-        return problem.probe(walk.point, self.loss, walk.step, views)
+        return problem.probe(walk.point, self.loss, walk.step, transforms)

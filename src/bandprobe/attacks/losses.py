@@ -1,71 +1,86 @@
-"""What counts as success, and the per-image losses that attacks raise."""
+"""The per-image losses that attacks raise."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch import Tensor
+
+from bandprobe.attacks.criterion import Criterion, pick, without
+from bandprobe.core.errors import InputError, quoted
+from bandprobe.core.registry import is_ours, register, resolved
+
+Loss = Callable[[Tensor, Criterion], Tensor]
+
+
+def log_odds(logits: Tensor, criterion: Criterion) -> Tensor:
+    """An increasing function of the cross-entropy whose gradient, unlike its own, survives a confident model."""
+    if criterion.aims is not None:
+        return pick(logits, criterion.aims) - without(logits, criterion.aims).logsumexp(1)
+    return criterion.wrong(logits).logsumexp(1) - criterion.safe(logits).logsumexp(1)
+
+
+def margin(logits: Tensor, criterion: Criterion) -> Tensor:
+    if criterion.aims is not None and not criterion.targeted:
+        return pick(logits, criterion.aims) - criterion.safe(logits).amax(1)
+    return -criterion.margin(logits)
+
+
+def dlr(logits: Tensor, criterion: Criterion) -> Tensor:
+    classes = logits.shape[1]
+    if classes == 2:
+        return margin(logits, criterion)
+    top = logits.topk(min(classes, 4)).values
+    floor = top[:, 2] if criterion.aims is None else top[:, 2:].mean(1)
+    return margin(logits, criterion) / (top[:, 0] - floor + 1e-12)
+
+
+def wrong_and_accepted(logits: Tensor, criterion: Criterion, weight: float, room: float) -> Tensor:
+    """One hinge for being wrong and one for not being rejected, each until it is `room` past its boundary."""
+    assert criterion.reject is not None
+    label, rejection = criterion.safe(logits).unbind(1)
+    rival = criterion.wrong(logits).amax(1)
+    return -(label - rival + room).relu() - weight * (rejection - label.maximum(rival) + room).relu()
 
 
 @dataclass(frozen=True)
-class Goal:
-    """Leave `labels`, or with `targeted` reach `aims`. Without it, `aims` only steers the loss."""
+class NamedLoss:
+    function: Loss
 
-    labels: Tensor
-    aims: Tensor | None = None
-    targeted: bool = False
-
-    def __getitem__(self, rows: Tensor | slice) -> "Goal":
-        return replace(self, labels=self.labels[rows], aims=None if self.aims is None else self.aims[rows])
-
-    def rivals(self, logits: Tensor, count: int) -> Tensor:
-        """Per row, the classes worth aiming at: the target, or the `count` likeliest wrong ones."""
-        if self.targeted and self.aims is not None:
-            return self.aims[:, None]
-        return without(logits, self.labels).topk(min(count, logits.shape[1] - 1)).indices
-
-    def margin(self, logits: Tensor) -> Tensor:
-        """How far the logits are from success; negative once the goal is met."""
-        if self.targeted and self.aims is not None:
-            return without(logits, self.aims).amax(1) - pick(logits, self.aims)
-        # The judge counts NaN as a wrong answer.
-        return (pick(logits, self.labels) - without(logits, self.labels).amax(1)).nan_to_num(-1e30)
+    def __call__(self, logits: Tensor, criterion: Criterion) -> Tensor:
+        return self.function(logits, criterion)
 
 
-Loss = Callable[[Tensor, Goal], Tensor]
-LossName = Literal["ce", "margin", "dlr"]
+@register("loss")
+def ce() -> Loss:
+    """The log-odds of being wrong, which rise with the cross-entropy but never saturate."""
+    return NamedLoss(log_odds)
 
 
-def pick(logits: Tensor, classes: Tensor) -> Tensor:
-    return logits.gather(1, classes[:, None])[:, 0]
+@register("loss", "margin")
+def _margin() -> Loss:
+    """The best wrong logit less the label's (Carlini and Wagner, 2017)."""
+    return NamedLoss(margin)
 
 
-def without(logits: Tensor, classes: Tensor) -> Tensor:
-    return logits.scatter(1, classes[:, None], -torch.inf)
-
-
-def log_odds(logits: Tensor, goal: Goal) -> Tensor:
-    """An increasing function of the cross-entropy whose gradient, unlike its own, survives a confident model."""
-    if goal.aims is not None:
-        return pick(logits, goal.aims) - without(logits, goal.aims).logsumexp(1)
-    return without(logits, goal.labels).logsumexp(1) - pick(logits, goal.labels)
-
-
-def margin(logits: Tensor, goal: Goal) -> Tensor:
-    if goal.aims is not None and not goal.targeted:
-        return pick(logits, goal.aims) - pick(logits, goal.labels)
-    return -goal.margin(logits)
-
-
-def dlr(logits: Tensor, goal: Goal) -> Tensor:
+@register("loss", "dlr")
+def _dlr() -> Loss:
     """The margin over the spread of the top logits (Croce and Hein, 2020); with two classes, the margin."""
-    classes = logits.shape[1]
-    if classes == 2:
-        return margin(logits, goal)
-    top = logits.topk(min(classes, 4)).values
-    floor = top[:, 2] if goal.aims is None else top[:, 2:].mean(1)
-    return margin(logits, goal) / (top[:, 0] - floor + 1e-12)
+    return NamedLoss(dlr)
 
 
-LOSSES: dict[LossName, Loss] = {"ce": log_odds, "margin": margin, "dlr": dlr}
+def as_loss(given: Any) -> Loss:
+    """A name, or a user's function of logits and labels."""
+    loss, name = resolved(given, "loss")
+    if not callable(loss):
+        raise InputError(f"{quoted(given)} is not a loss. Give ce, margin, dlr, or a function of logits and labels.")
+    return loss if is_ours(loss) else functools.partial(_users_loss, loss, name)
+
+
+def _users_loss(loss: Callable[[Tensor, Tensor], Tensor], name: str, logits: Tensor, criterion: Criterion) -> Tensor:
+    """Raised for the label, or lowered for a class that is aimed at, as the cross-entropy would be."""
+    values = loss(logits, criterion.labels if criterion.aims is None else criterion.aims)
+    if getattr(values, "shape", None) != logits.shape[:1]:
+        raise InputError(f"The loss {name} must return one value per image. Use reduction='none'.")
+    return values if criterion.aims is None else -values

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bandprobe.attacks import losses
-from bandprobe.attacks.problem import Attack, Found, Problem, Walk
+from bandprobe.attacks.problem import Attack, Found, Outcome, Problem, Walk
 from bandprobe.core.rows import choose, per_row, row_norm
 
 
@@ -19,10 +19,10 @@ class DeepFool(Attack):
     def estimate(self) -> int:
         return 2 * self.steps * self.rivals
 
-    def run(self, problem: Problem) -> Tensor:
+    def run(self, problem: Problem) -> Outcome:
         walk = Walk(problem, torch.zeros_like(problem.region.clean))
         logits = problem.oracle.logits(problem.region.clean, problem.draws.fork("rivals"))
-        walk.state["rivals"] = problem.goal.rivals(logits, self.rivals)
+        walk.state["rivals"] = problem.criterion.rivals(logits, self.rivals)
         for step in range(self.steps + 1):
             margin = walk.problem.margin(walk.point, step)
             walk.found.record(walk.rows, walk.point, margin)
@@ -30,7 +30,7 @@ class DeepFool(Attack):
             if not len(walk) or step == self.steps:
                 break
             walk.point = walk.problem.region.project(walk.point + self._to_nearest_boundary(walk, step))
-        return walk.found.point
+        return walk.found.outcome(problem)
 
     def _to_nearest_boundary(self, walk: Walk, step: int) -> Tensor:
         region, nearest = walk.problem.region, Found.nothing(walk.problem)
@@ -40,7 +40,7 @@ class DeepFool(Attack):
             direction = region.steepest(probe.gradient)
             slope = (probe.gradient * direction).flatten(1).sum(1) / walk.problem.oracle.draws
             length = (2 * walk.problem.oracle.slack - probe.loss).abs() / slope.clamp_min(1e-20)
-            move = per_row(length * (1 + self.overshoot) + 1e-4 * region.eps, direction).to(direction)
+            move = per_row(length * (1 + self.overshoot) + 1e-4 * region.budgets(), direction).to(direction)
             nearest.record(everyone, direction * move.clamp_max(2 * region.eps), length)
         return nearest.point
 
@@ -56,7 +56,7 @@ class CarliniWagner(Attack):
     def estimate(self) -> int:
         return 2 * self.steps * self.searches
 
-    def run(self, problem: Problem) -> Tensor:
+    def run(self, problem: Problem) -> Outcome:
         found, clean = Found.nothing(problem), problem.region.clean
         lower, upper = clean.new_zeros(len(clean)), clean.new_full((len(clean),), torch.inf)
         weight = torch.ones_like(lower)
@@ -66,7 +66,7 @@ class CarliniWagner(Attack):
             weight = torch.where(
                 upper.isinf(), 10 * weight, torch.where(lower > 0, (lower * upper).sqrt(), weight / 10)
             )
-        return found.point
+        return Outcome(found.point, claimed=found.margin < 0 if problem.retire else None)
 
     def _descend(self, problem: Problem, weight: Tensor, found: Found) -> Tensor:
         region, rows = problem.region, torch.arange(len(problem), device=weight.device)

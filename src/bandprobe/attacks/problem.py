@@ -3,20 +3,24 @@
 import functools
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from bandprobe.attacks.losses import Goal, Loss
+from bandprobe.attacks.criterion import Criterion
+from bandprobe.attacks.losses import Loss
 from bandprobe.core.batching import BatchLimit
 from bandprobe.core.errors import InputError
+from bandprobe.core.findings import Finding
 from bandprobe.core.randomness import Draws
+from bandprobe.data.sources import Data
 from bandprobe.threat.region import Region
 
-View = Callable[[Tensor, slice], Tensor]  # of some images, and which rows they are
+Transform = Callable[[Tensor, slice], Tensor]  # of some images, and which rows they are
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Oracle:
     differentiable: bool = True
     sketch: Callable[[Tensor, Draws], Tensor] | None = None  # a cheaper, noisier stand-in for a long average
     passes: Counter[str] = field(default_factory=Counter)  # through the underlying network, kept up to date by it
+    guessed: tuple[str, ...] = ()  # the steps for which the identity is a mere guess at the gradient
 
     def logits(self, images: Tensor, draws: Draws) -> Tensor:
         with torch.no_grad():
@@ -51,28 +56,35 @@ class Problem:
     """With `retire`, the model attacked is also the judge, so an attack may drop an image once it is fooled.
 
     `at_clean` is the attack's first probe, at the clean images and in no band, if another run has made it already.
+    `views` are further ways to see the model, each worth an attack. `starts` are points that other attacks found.
     """
 
     region: Region
-    goal: Goal
+    criterion: Criterion
     oracle: Oracle
     draws: Draws
     retire: bool = False
     at_clean: Probe | None = None
+    views: Mapping[str, Oracle] = field(default_factory=dict)
+    starts: Mapping[str, Tensor] = field(default_factory=dict)
+    ids: Tensor | None = None  # the images' positions in the data
 
     def __len__(self) -> int:
         return len(self.region.clean)
 
     def __getitem__(self, rows: Tensor | slice) -> "Problem":
-        at_clean = self.at_clean.rows(rows) if self.at_clean else None
-        return Problem(self.region[rows], self.goal[rows], self.oracle, self.draws[rows], self.retire, at_clean)
+        return Problem(
+            self.region[rows], self.criterion[rows], self.oracle, self.draws[rows], self.retire,
+            self.at_clean.rows(rows) if self.at_clean else None, self.views,
+            {name: points[rows] for name, points in self.starts.items()}, None if self.ids is None else self.ids[rows],
+        )  # fmt: skip
 
     def fork(self, *labels: str | int) -> "Problem":
         return replace(self, draws=self.draws.fork(*labels))
 
     def aimed(self, aims: Tensor) -> "Problem":
         """The same problem, with the loss steered towards these classes."""
-        return replace(self, goal=replace(self.goal, aims=aims))
+        return replace(self, criterion=replace(self.criterion, aims=aims))
 
     def fooled(self, margin: Tensor) -> Tensor:
         return margin < -self.oracle.slack
@@ -83,34 +95,38 @@ class Problem:
     def margins(self, point: Tensor, step: int | str = 0) -> Tensor:
         """The margin under each of the oracle's draws, as (draws, rows)."""
         images = self.region.render(point)
-        return torch.stack([self.goal.margin(self.oracle.logits(images, draws)) for draws in self._model_draws(step)])
+        return torch.stack(
+            [self.criterion.margin(self.oracle.logits(images, draws)) for draws in self._model_draws(step)]
+        )
 
-    def probe(self, point: Tensor, loss: Loss, step: int | str = 0, views: tuple[View, ...] = ()) -> Probe:
+    def probe(self, point: Tensor, loss: Loss, step: int | str = 0, transforms: tuple[Transform, ...] = ()) -> Probe:
         """Loss, margin and the loss's gradient at a point, averaged over the draws of a random model.
 
-        `views` transform the image on its way to the model. The point's own margin is then unknown, and infinite.
+        `transforms` transform the image on its way to the model. The point's own margin is then unknown, and infinite.
         """
         images = self.region.render(point)
         first, *others = self._model_draws(step)
-        total = self._probe_once(images, loss, first, views)
+        total = self._probe_once(images, loss, first, transforms)
         for draws in others:
-            total = Probe(*(a + b for a, b in zip(total, self._probe_once(images, loss, draws, views), strict=True)))
+            total = Probe(
+                *(a + b for a, b in zip(total, self._probe_once(images, loss, draws, transforms), strict=True))
+            )
         count = self.oracle.draws
-        margin = torch.full_like(total.margin, torch.inf) if views else total.margin / count
+        margin = torch.full_like(total.margin, torch.inf) if transforms else total.margin / count
         return Probe(total.loss / count, margin, self.region.pull_back(total.gradient))
 
     def _model_draws(self, step: int | str) -> list[Draws]:
         return [self.draws.fork("model", step, draw) for draw in range(self.oracle.draws)]
 
-    def _probe_once(self, images: Tensor, loss: Loss, draws: Draws, views: tuple[View, ...]) -> Probe:
+    def _probe_once(self, images: Tensor, loss: Loss, draws: Draws, transforms: tuple[Transform, ...]) -> Probe:
         def work(rows: slice) -> Probe:
-            goal, inputs = self.goal[rows], images[rows].detach().requires_grad_()
+            criterion, inputs = self.criterion[rows], images[rows].detach().requires_grad_()
             with torch.enable_grad():
-                seen = functools.reduce(lambda seen, view: view(seen, rows), views, inputs)
+                seen = functools.reduce(lambda seen, transform: transform(seen, rows), transforms, inputs)
                 logits = self.oracle.classify(seen, draws[rows])
-                values = loss(logits, goal)
+                values = loss(logits, criterion)
                 gradient = input_gradient(values.sum(), inputs)
-            return Probe(values.detach(), goal.margin(logits.detach()), gradient)
+            return Probe(values.detach(), criterion.margin(logits.detach()), gradient)
 
         parts = self.oracle.limit.map(work, len(images))
         return parts[0] if len(parts) == 1 else Probe(*map(torch.cat, zip(*parts, strict=True)))
@@ -125,6 +141,36 @@ def input_gradient(total: Tensor, inputs: Tensor) -> Tensor:
             "The model's output has no gradient. Use the attack auto or square, and assume nothing about it."
         )
     return gradient.contiguous().nan_to_num(0.0, 0.0, 0.0)
+
+
+OUTSIDE_THREAT = Finding(
+    "outside_threat",
+    "The attack returned images outside the budget, the pixel range or the band. Each was moved to the nearest allowed "
+    "image before it was judged, which may weaken it. Give the attack the same threat.",
+)
+
+
+@dataclass
+class Outcome:
+    """What an attack returns: a point for each row or, in their place, finished images. The judge checks both."""
+
+    points: Tensor | None = None
+    images: Tensor | None = None
+    claimed: Tensor | None = None  # the rows on which the attack believes that it has won
+    found_by: list[str] = field(default_factory=list)  # the stage that found each row's point
+    cost: dict[str, int] = field(default_factory=dict)  # model passes per stage, in order
+    findings: list[Finding] = field(default_factory=list)
+
+    def as_images(self, region: Region) -> tuple[Tensor, list[Finding]]:
+        """The images, held to the threat, and the findings. Only clipping a point may let energy out of a band."""
+        images = self.images if self.points is None else region.render(self.points.detach())
+        assert images is not None
+        images, outside = region.held(images.detach().to(region.clean), strictly=region.strict or self.points is None)
+        return images, [*self.findings, *[OUTSIDE_THREAT] * bool(outside.any())]
+
+    def as_points(self, region: Region) -> tuple[Tensor, list[Finding]]:
+        images, findings = self.as_images(region)
+        return images - region.clean if self.points is None else region.project(self.points.clone()), findings
 
 
 @dataclass
@@ -145,17 +191,35 @@ class Found:
         self.point.index_copy_(0, rows[better], point.index_select(0, better))
         self.margin[rows[better]] = margin[better].to(self.margin)
 
+    def outcome(self, problem: Problem) -> Outcome:
+        return Outcome(self.point, claimed=problem.fooled(self.margin) if problem.retire else None)
+
 
 class Attack(ABC):
+    """An attack holds no model and no budget: both come with the problem."""
+
     spec: str
+    files: tuple[Path, ...] = ()  # that it reads
     needs_gradients = True
+    uses_gradients = True  # if there are any
+    adaptive = False  # it chooses among the problem's views itself, and goes on until more effort stops paying
 
     def __repr__(self) -> str:
         return getattr(self, "spec", type(self).__name__)
 
     @abstractmethod
-    def run(self, problem: Problem) -> Tensor:
-        """One allowed point per row of the problem."""
+    def run(self, problem: Problem) -> Outcome: ...
+
+    def for_data(self, data: Data) -> "Attack":
+        return self
+
+    def for_transfer(self) -> "Attack":
+        """What to run when another model, or none, will judge the images."""
+        return self
+
+    def shared_loss(self) -> Loss | None:
+        """The loss of its first probe, if that is at the clean images and so the same in every band and budget."""
+        return None
 
     def estimate(self) -> int:
         """Roughly the model passes per image, if none is fooled early."""

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bandprobe.attacks.problem import Attack, Problem, Walk
+from bandprobe.attacks.problem import Attack, Outcome, Problem, Walk
 from bandprobe.core.rows import choose, per_row, row_norm, slices
 from bandprobe.threat.dct import dct, idct
+from bandprobe.threat.norms import Budget
 
 STARTING_TRIES = 20
 
@@ -19,9 +20,9 @@ class SimBA(Attack):
 
     queries: int
     step_size: float | None
-    needs_gradients = False
+    needs_gradients = uses_gradients = False
 
-    def run(self, problem: Problem) -> Tensor:
+    def run(self, problem: Problem) -> Outcome:
         region, walk = problem.region, Walk(problem, torch.zeros_like(problem.region.clean))
         image = region.clean[:1]
         gains = dct(region.band.apply(idct(torch.ones_like(image)))).abs() if region.band else torch.ones_like(image)
@@ -35,20 +36,21 @@ class SimBA(Attack):
                 break
             region, turn = walk.problem.region, walk.state["turn"]
             index = walk.state["order"].gather(1, turn[:, None] // 2 % order.shape[1])
-            signed = (1 - 2 * (turn[:, None] % 2)).to(image) * self._length(problem, len(allowed))
-            move = torch.zeros_like(walk.point).flatten(1).scatter(1, index, signed).view_as(walk.point)
+            signs = (1 - 2 * (turn[:, None] % 2)).to(image)
+            move = torch.zeros_like(walk.point).flatten(1).scatter(1, index, signs).view_as(walk.point)
+            move *= self._length(walk.problem, len(allowed))
             if region.band:
                 move = idct(move) if region.latent else region.band.inside(idct(move))
             walk.point = region.project(walk.found.point[walk.rows] + move)
             margin = walk.problem.margin(walk.point, step)
             walk.state["turn"] = turn + torch.where(margin < walk.found.margin[walk.rows], 2 - turn % 2, 1)
             walk.visit(margin)
-        return walk.found.point
+        return walk.found.outcome(problem)
 
-    def _length(self, problem: Problem, directions: int) -> float:
+    def _length(self, problem: Problem, directions: int) -> Budget:
         """By default, the step with which the directions that can be tried just spend the budget."""
         region = problem.region
-        if self.step_size or (region.linf and not region.band):
+        if self.step_size or (region.norm.latent and not region.band):
             return self.step_size or 2 * region.eps
         whole = region.pixel_budget() * math.sqrt(region.clean.shape[1:].numel())
         return whole / math.sqrt(min(directions, max(1, self.queries // 2)))
@@ -59,11 +61,12 @@ class Boundary(Attack):
     """Starts from noise that is misclassified, and takes steps sideways and inwards that keep it so."""
 
     queries: int
-    needs_gradients = False
+    needs_gradients = uses_gradients = False
 
-    def run(self, problem: Problem) -> Tensor:
+    def run(self, problem: Problem) -> Outcome:
         # Each step makes a dozen image-sized tensors, which a batch at a time stay in cache.
-        return torch.cat([self._walk(problem[rows]) for rows in slices(len(problem), problem.oracle.limit.size)])
+        batches = slices(len(problem), problem.oracle.limit.size)
+        return Outcome(torch.cat([self._walk(problem[rows]) for rows in batches]))
 
     def _walk(self, problem: Problem) -> Tensor:
         walk = Walk(problem, torch.zeros_like(problem.region.clean))
@@ -84,16 +87,15 @@ class Boundary(Attack):
             fresh = noise.mul_(math.sqrt(noise.shape[1:].numel()) * min(1, (step + 1) / STARTING_TRIES) / spread)
             candidate = choose(started, inward, fresh).add_(region.clean).clamp_(0, 1)
             logits = walk.problem.oracle.logits(candidate, walk.problem.draws.fork("model", step))
-            kept = problem.fooled(walk.problem.goal.margin(logits))
+            kept = problem.fooled(walk.problem.criterion.margin(logits))
 
             walk.point = choose(kept | ~started, candidate - region.clean, walk.point)
             # This keeps about a quarter of the steps.
             state["pace"] = (state["pace"] * torch.where(kept, 1.1, 0.97) ** started).clamp(0.02, 1.0)
             state["started"] = started | kept
-            size = row_norm(walk.point, torch.inf if region.linf else 2).flatten()
             result[walk.rows] = walk.point
             if problem.retire and region.band is None:
-                walk.drop(state["started"] & (size <= region.eps))
+                walk.drop(state["started"] & (region.norm.size(walk.point) <= region.budgets()))
             if not len(walk):
                 break
         return problem.region.admit(result)

@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from bandprobe.attacks.problem import Attack, Found, Problem, Walk
+from bandprobe.attacks.problem import Attack, Found, Outcome, Problem, Walk
+from bandprobe.core.errors import InputError
 from bandprobe.core.randomness import Draws
 from bandprobe.core.rows import choose, row_norm
+from bandprobe.threat.norms import L2, Budget, Linf
 
 HALVE_AFTER = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
@@ -20,23 +22,21 @@ class Square(Attack):
     queries: int
     share: float = 0.8
     abreast: int = 1  # proposals per image and call, of which the best is kept
-    needs_gradients = False
+    needs_gradients = uses_gradients = False
 
-    def run(self, problem: Problem) -> Tensor:
-        return self.search(problem).point
+    def run(self, problem: Problem) -> Outcome:
+        return self.search(problem).outcome(problem)
 
     def cost(self) -> int:
         return self.queries
 
     def search(self, problem: Problem, start: Tensor | None = None) -> Found:
         region, draws = problem.region, problem.draws.fork("square")
-        channels, height, width = region.clean.shape[1:]
-        if start is not None:
-            pattern = start
-        elif region.linf:
-            pattern = draws.signs(channels, 1, width).to(region.clean).expand_as(region.clean) * region.eps
-        else:
-            pattern = _tiles(draws, region.clean) * region.eps
+        height, width = region.clean.shape[2:]
+        if type(region.norm) not in _MOVES:
+            raise InputError(f"Square has no moves for the {region.norm.title} norm. Use another attack.")
+        first_pattern, propose = _MOVES[type(region.norm)]
+        pattern = first_pattern(draws, region.clean) * region.eps if start is None else start
         walk = Walk(problem, pattern)
         walk.state["pattern"] = pattern
 
@@ -51,7 +51,6 @@ class Square(Attack):
             if step:
                 share = self.share / 2 ** bisect.bisect_left(HALVE_AFTER, step)
                 side = min(max(1, round(math.sqrt(share * height * width))), height, width)
-                propose = _flipped if region.linf else _moved
                 proposal = propose(proposal, side, region.eps, part.draws.fork("square", step))
             unfiltered = region.band is None or region.latent
             point = region.project(proposal.clone()) if unfiltered else region.along(proposal, region.eps)
@@ -74,7 +73,7 @@ def _window(corner: Tensor, side: int, like: Tensor) -> tuple[Tensor, Tensor, Te
     return ((rows >= 0) & (rows < side)) & ((columns >= 0) & (columns < side)), rows, columns
 
 
-def _flipped(pattern: Tensor, side: int, eps: float, draws: Draws) -> Tensor:
+def _flipped(pattern: Tensor, side: int, eps: Budget, draws: Draws) -> Tensor:
     numbers = draws.uniform(2 + pattern.shape[1])
     window = _window(numbers[:, :2], side, pattern)[0]
     values = (numbers[:, 2:, None, None] - 0.5).sign().to(pattern) * eps
@@ -83,7 +82,7 @@ def _flipped(pattern: Tensor, side: int, eps: float, draws: Draws) -> Tensor:
     return torch.where(window, choose(same, -values, values), pattern)
 
 
-def _moved(pattern: Tensor, side: int, eps: float, draws: Draws) -> Tensor:
+def _moved(pattern: Tensor, side: int, eps: Budget, draws: Draws) -> Tensor:
     """Move the energy of one window into a two-lobed bump in another."""
     side = min(max(3, side | 1), *pattern.shape[-2:])
     numbers = draws.uniform(5 + pattern.shape[1])
@@ -122,3 +121,11 @@ def _tiles(draws: Draws, like: Tensor) -> Tensor:
     signs = draws.signs(channels, -(-height // side), -(-width // side)).to(like)
     tiled = torch.kron(signs, _bump(side).to(like)[None, None])[..., :height, :width]
     return tiled / row_norm(tiled)
+
+
+def _stripes(draws: Draws, like: Tensor) -> Tensor:
+    return draws.signs(like.shape[1], 1, like.shape[3]).to(like).expand_as(like)
+
+
+# For each norm, the pattern to start from and how to change a window of it.
+_MOVES = {Linf: (_stripes, _flipped), L2: (_tiles, _moved)}

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bandprobe.attacks.loop import Gradient
-from bandprobe.attacks.problem import Probe, View, Walk
+from bandprobe.attacks.problem import Probe, Transform, Walk
 from bandprobe.core.products import left, right
 from bandprobe.core.rows import choose, per_row, row_norm, straight_through
 from bandprobe.threat.dct import dct, idct
 
-Views = tuple[View, ...]
+Transforms = tuple[Transform, ...]
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Momentum:
 
     decay: float = 1.0
 
-    def __call__(self, inner: Gradient, walk: Walk, views: Views) -> Probe:
-        probe = inner(walk, views)
+    def __call__(self, inner: Gradient, walk: Walk, transforms: Transforms) -> Probe:
+        probe = inner(walk, transforms)
         velocity = probe.gradient / row_norm(probe.gradient, 1)
         if "velocity" in walk.state:
             velocity.add_(walk.state["velocity"], alpha=self.decay)
@@ -43,12 +43,12 @@ class Lookahead:
 
     size: float
 
-    def __call__(self, inner: Gradient, walk: Walk, views: Views) -> Probe:
+    def __call__(self, inner: Gradient, walk: Walk, transforms: Transforms) -> Probe:
         if "velocity" not in walk.state:
-            return inner(walk, views)
+            return inner(walk, transforms)
         velocity = walk.state["velocity"]
         ahead = velocity * (self.size * walk.problem.region.pixel_budget() * velocity.shape[1:].numel())
-        return inner(walk, (*views, lambda images, rows: images + ahead[rows]))
+        return inner(walk, (*transforms, lambda images, rows: images + ahead[rows]))
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ class Smoothing:
 
     size: int
 
-    def __call__(self, inner: Gradient, walk: Walk, views: Views) -> Probe:
-        probe, band = inner(walk, views), walk.problem.region.band
+    def __call__(self, inner: Gradient, walk: Walk, transforms: Transforms) -> Probe:
+        probe, band = inner(walk, transforms), walk.problem.region.band
         down, across = (
             _blur(side, self.size, probe.gradient.dtype, probe.gradient.device) for side in walk.point.shape[2:]
         )
@@ -76,14 +76,14 @@ def _blur(side: int, size: int, dtype: torch.dtype, device: torch.device) -> Ten
 
 def _as_cross_entropy(probe: Probe, walk: Walk) -> Tensor:
     """Gradients that are added up need the cross-entropy's scale. The floor keeps it from vanishing."""
-    log_odds = -probe.loss if walk.problem.goal.targeted else probe.loss
+    log_odds = -probe.loss if walk.problem.criterion.targeted else probe.loss
     return probe.gradient * per_row(log_odds.clamp_min(-40).sigmoid(), probe.gradient).to(probe.gradient)
 
 
-def _mean_over(copies: Iterable[View], inner: Gradient, walk: Walk, views: Views) -> Probe:
+def _mean_over(copies: Iterable[Transform], inner: Gradient, walk: Walk, transforms: Transforms) -> Probe:
     total, count = torch.zeros_like(walk.point), 0
-    for view in copies:
-        probe = inner(walk, (*views, view))
+    for transform in copies:
+        probe = inner(walk, (*transforms, transform))
         total, count = total + _as_cross_entropy(probe, walk), count + 1
     # A loss of zero scales evenly, should an outer stage add this up in turn.
     return Probe(torch.zeros_like(probe.loss), probe.margin, total / count)
@@ -93,18 +93,18 @@ class _Copies(ABC):
     """Averages the gradient over transformed copies of the image."""
 
     @abstractmethod
-    def copies(self, walk: Walk) -> Iterator[View]: ...
+    def copies(self, walk: Walk) -> Iterator[Transform]: ...
 
-    def __call__(self, inner: Gradient, walk: Walk, views: Views) -> Probe:
-        return _mean_over(self.copies(walk), inner, walk, views)
+    def __call__(self, inner: Gradient, walk: Walk, transforms: Transforms) -> Probe:
+        return _mean_over(self.copies(walk), inner, walk, transforms)
 
 
 @dataclass(frozen=True)
 class Scales(_Copies):
     gradients: int
 
-    def copies(self, walk: Walk) -> Iterator[View]:
-        def dimmed(halvings: int) -> View:
+    def copies(self, walk: Walk) -> Iterator[Transform]:
+        def dimmed(halvings: int) -> Transform:
             return lambda images, _: images / 2**halvings
 
         return map(dimmed, range(self.gradients))
@@ -116,16 +116,20 @@ class Jitter(_Copies):
 
     gradients: int
 
-    def copies(self, walk: Walk) -> Iterator[View]:
+    def copies(self, walk: Walk) -> Iterator[Transform]:
         return _neighbours(walk, self.gradients, 0.5)
 
 
-def _neighbours(walk: Walk, count: int, reach: float) -> Iterator[View]:
-    radius = reach * walk.problem.region.pixel_budget()
+def _neighbours(walk: Walk, count: int, reach: float) -> Iterator[Transform]:
+    region = walk.problem.region
 
-    def neighbour(number: int) -> View:
+    def neighbour(number: int) -> Transform:
         draws = walk.problem.draws.fork("neighbour", walk.step, number)
-        return lambda images, rows: images + (2 * draws[rows].uniform(*images.shape[1:]) - 1) * radius
+
+        def shifted(images: Tensor, rows: slice) -> Tensor:
+            return images + (2 * draws[rows].uniform(*images.shape[1:]) - 1) * (reach * region[rows].pixel_budget())
+
+        return shifted
 
     return map(neighbour, range(count))
 
@@ -135,7 +139,7 @@ class Diversity(_Copies):
     probability: float
     smallest: float
 
-    def copies(self, walk: Walk) -> Iterator[View]:
+    def copies(self, walk: Walk) -> Iterator[Transform]:
         def shrunk(images: Tensor, rows: slice) -> Tensor:
             chance, size, down, right = walk.problem.draws[rows].fork("diversity", walk.step).uniform(4).unbind(1)
             zoom = 1 / (self.smallest + size * (1 - self.smallest))
@@ -151,15 +155,15 @@ class Spectra(_Copies):
     gradients: int
     spread: float
 
-    def copies(self, walk: Walk) -> Iterator[View]:
-        def rescaled(number: int) -> View:
-            def view(images: Tensor, rows: slice) -> Tensor:
+    def copies(self, walk: Walk) -> Iterator[Transform]:
+        def rescaled(number: int) -> Transform:
+            def transform(images: Tensor, rows: slice) -> Tensor:
                 draws, shape = walk.problem.draws[rows].fork("spectrum", walk.step, number), images.shape[1:]
-                noisy = images.detach() + draws.normal(*shape) * walk.problem.region.pixel_budget()
+                noisy = images.detach() + draws.normal(*shape) * walk.problem.region[rows].pixel_budget()
                 gains = 1 + self.spread * (2 * draws.fork("gain").uniform(*shape) - 1)
                 return straight_through(idct(dct(noisy) * gains), images)
 
-            return view
+            return transform
 
         return map(rescaled, range(self.gradients))
 
@@ -175,11 +179,11 @@ class VarianceTuning:
     def gradients(self) -> int:
         return self.samples + 1
 
-    def __call__(self, inner: Gradient, walk: Walk, views: Views) -> Probe:
-        probe = inner(walk, views)
+    def __call__(self, inner: Gradient, walk: Walk, transforms: Transforms) -> Probe:
+        probe = inner(walk, transforms)
         own, earlier = _as_cross_entropy(probe, walk), walk.state.get("variance", 0)
         walk.state["variance"] = (
-            _mean_over(_neighbours(walk, self.samples, self.reach), inner, walk, views).gradient - own
+            _mean_over(_neighbours(walk, self.samples, self.reach), inner, walk, transforms).gradient - own
         )
         return probe._replace(gradient=own + earlier)
 

@@ -49,7 +49,7 @@ class Adaptive:
                 previous=walk.point, best=walk.point, best_gradient=probe.gradient,
                 best_loss=probe.loss, last_loss=probe.loss, checked_loss=probe.loss,
                 rises=torch.zeros_like(probe.loss), halved=torch.ones_like(probe.loss, dtype=torch.bool),
-                length=torch.full_like(probe.loss, 2 * region.eps),
+                length=2 * region.budgets().to(probe.loss),
             )  # fmt: skip
         improved = probe.loss > state["best_loss"]
         state["best"] = choose(improved, walk.point, state["best"])

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from PIL import Image
 
-from bandprobe.core.files import claimed_folder
+from bandprobe.core.folders import claimed_folder
 from bandprobe.core.progress import log
 from bandprobe.data.pictures import Framing
 from bandprobe.data.sources import ArrayData
-from bandprobe.evaluation.evaluate import evaluate
 from bandprobe.models.classifier import Classifier
 from bandprobe.models.loading import load_model
 from bandprobe.report.wording import percent, span, text_table
+from bandprobe.tasks.evaluate import evaluate
 from bandprobe.threat.threat import Threat
 
 MODEL, DEFENSE, ATTACK, EPS = "timm/resnet18.a1_in1k", "median(size=3)", "mim(steps=10)", 1 / 255

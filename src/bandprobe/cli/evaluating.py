@@ -21,12 +21,16 @@ def evaluate(
     norm: o.Norm = "linf",
     band: o.Band = None,
     strict: o.Strict = False,
-    attack: Annotated[str, Option(help="Such as 'mim(steps=10)'.", rich_help_panel="Threat")] = "auto",
+    attack: Annotated[
+        list[str] | None,
+        Option(help="A spec or file.py:Name; auto if left out. Repeat for the worst case.", rich_help_panel="Threat"),
+    ] = None,
     source: o.Sources = None,
     grey_box: o.GreyBox = False,
     targets: Annotated[str | None, Option(help="data or random: a targeted run.", rich_help_panel="Threat")] = None,
-    defense: Annotated[
-        list[str] | None, Option(help="A spec or file.py:function. Repeat to chain.", rich_help_panel="Model")
+    defense: o.Defenses = None,
+    reject: Annotated[
+        int | None, Option(min=0, help="The output that means no answer.", rich_help_panel="Model")
     ] = None,
     weights: o.Weights = None,
     classes: o.Classes = None,
@@ -54,17 +58,21 @@ def evaluate(
     ] = None,
     checks: o.Checks = True,
     seed: o.Seed = 0,
+    workers: o.Workers = None,
     device: o.Device = None,
     batch_size: o.BatchSize = None,
+    shard: Annotated[
+        int | None, Option(min=1, help="Images attacked and stored together.", rich_help_panel="Run")
+    ] = None,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Attack a model, and report the accuracy that is left."""
+    from bandprobe.attacks.own import as_attack
     from bandprobe.defenses.catalog import as_defenses
-    from bandprobe.report.wording import is_robustness
 
     # What is cheap to check goes first, so that a slip costs no wait.
     threats = [bp.Threat(each, norm, band, strict) for each in o.budgets(eps, norm)]
-    recipe, defenses = bp.build(attack, "attack"), as_defenses(defense)
+    attacks, defenses = [as_attack(each) for each in attack or ["auto"]], as_defenses(defense)
     if fail_under is not None and not 0 <= fail_under <= 1:
         raise InputError(f"--fail-under is {fail_under:g}. Give a share from 0 to 1, such as 0.4 for 40%.")
     if fail_under is not None and len(threats) > 1:
@@ -75,13 +83,13 @@ def evaluate(
         raise InputError("--fail-under needs real labels, and the data has none. Give class folders or a CSV.")
 
     result = bp.evaluate(
-        network, images, threats, attack=recipe, defense=defenses, source=source or None, targets=targets,
+        network, images, threats, attack=attacks, defense=defenses, source=source or None, targets=targets,
         adaptive=not grey_box, seed=seed, batch_size=batch_size, device=device, classifier=classifier,
         assume=assume or (), keep_mode=keep_mode, checks=checks, out=out, save_images=save_images, keep_images=False,
-        overwrite=overwrite,
+        overwrite=overwrite, workers=workers, shard=shard, reject=reject,
     )  # fmt: skip
     finish(result, out)
-    if fail_under is not None and not is_robustness(result.summary):
+    if fail_under is not None and not result.record.is_robustness:
         print("The gate was applied to this attack's accuracy, which is not a robustness figure.", file=sys.stderr)
     if fail_under is not None and (result.inconclusive or result.interval[0] < fail_under):
         lower = f"the interval's lower end, {result.interval[0]:.1%}, is below {fail_under:.1%}"
@@ -97,6 +105,8 @@ def detect(
     out: o.Out,
     norm: o.Norm = "linf",
     band: o.Band = None,
+    strict: o.Strict = False,
+    defense: o.Defenses = None,
     attack: Annotated[
         list[str] | None, Option(help="Repeat for several. fgsm and mim if left out.", rich_help_panel="Threat")
     ] = None,
@@ -113,18 +123,21 @@ def detect(
     first_label: o.FirstLabel = None,
     checks: o.Checks = True,
     seed: o.Seed = 0,
+    workers: o.Workers = None,
     device: o.Device = None,
     batch_size: o.BatchSize = None,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Calibrate a detector, and test it against attacks, one of which knows of it."""
-    threat, watcher = bp.Threat(parse_number(eps), norm, band), bp.build(detector, "detector")
+    from bandprobe.defenses.detectors import as_detector
+
+    threat, watcher = bp.Threat(parse_number(eps), norm, band, strict), as_detector(detector)
     network = o.model_from(model, weights, classes, mean, std)
     images = bp.load_data(data, network, size=size, first_label=first_label)
     clean = calibration and bp.load_data(calibration, network, size=size, split="train")
     result = bp.detect(
         network, images, watcher, threat, attacks=attack or ("fgsm", "mim"), calibration=clean,
         false_positive_rate=false_positives, limit=limit, seed=seed, batch_size=batch_size, device=device,
-        checks=checks, out=out, overwrite=overwrite,
+        checks=checks, out=out, overwrite=overwrite, defense=defense, workers=workers,
     )  # fmt: skip
     finish(result, out)

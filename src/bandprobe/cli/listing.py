@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from itertools import starmap
 from typing import Any
 
 from bandprobe.core.errors import InputError, quoted, suggest
@@ -17,18 +18,18 @@ _OTHER_MODELS = {
 
 
 def listing(kind: str | None) -> str:
-    kinds = [*(f"{each}s" for each in HOMES), "models"]
-    wanted = kind and f"{kind.lower().replace('defence', 'defense').removesuffix('s')}s"
-    if kind and wanted not in kinds:
-        raise InputError(f"Cannot list {quoted(kind)}. {suggest(kind, kinds)}")
+    kinds = {f"{each}{'es' if each.endswith('s') else 's'}": each for each in (*HOMES, "model")}
+    word = (kind or "").lower().replace("defence", "defense")
+    if not (wanted := [plural for plural, each in kinds.items() if word in ("", plural, each)]):
+        raise InputError(f"Cannot list {quoted(kind)}. {suggest(word, kinds)}")
     sections = []
-    for each in [wanted] if wanted else kinds:
-        entries = _models() if each == "models" else dict(map(_entry, components(each.removesuffix("s")).values()))
+    for each in wanted:
+        entries = _models() if each == "models" else dict(starmap(_entry, components(kinds[each]).items()))
         sections.append("\n".join([each.capitalize(), *(f"  {name}\n      {text}" for name, text in entries.items())]))
     return "\n\n".join(sections)
 
 
-def _entry(factory: Callable[..., Any]) -> tuple[str, str]:
+def _entry(name: str, factory: Callable[..., Any]) -> tuple[str, str]:
     def option(parameter: inspect.Parameter) -> str:
         value = parameter.default
         if value is parameter.empty:
@@ -36,7 +37,7 @@ def _entry(factory: Callable[..., Any]) -> tuple[str, str]:
         return f"{parameter.name}={show_pixels(value) if isinstance(value, float) else repr(value)}"
 
     options = ", ".join(map(option, inspect.signature(factory).parameters.values()))
-    return f"{factory.__name__}({options})" if options else factory.__name__, inspect.getdoc(factory) or ""
+    return f"{name}({options})" if options else name, (inspect.getdoc(factory) or "").partition("\n")[0]
 
 
 def _models() -> dict[str, str]:

@@ -43,7 +43,9 @@ for command in (evaluate, profile, detect, train, run, report):
 
 @app.command("list")
 def list_(
-    kind: Annotated[str | None, Argument(help="attacks, bands, defenses, detectors, models or recipes.")] = None,
+    kind: Annotated[
+        str | None, Argument(help="attacks, bands, defenses, detectors, losses, models or recipes.")
+    ] = None,
 ) -> None:
     """Show what can be named, with its options."""
     from bandprobe.cli.listing import listing

@@ -21,6 +21,9 @@ Classes = Annotated[
 ]
 Mean = Annotated[str | None, Option(help="The network's normalisation: 0.485,0.456,0.406.", rich_help_panel=_MODEL)]
 Std = Annotated[str | None, Option(help="The network's normalisation: 0.229,0.224,0.225.", rich_help_panel=_MODEL)]
+Defenses = Annotated[
+    list[str] | None, Option("--defense", help="A spec or file.py:Name. Repeat to chain.", rich_help_panel=_MODEL)
+]
 DataName = Annotated[
     str,
     Option(

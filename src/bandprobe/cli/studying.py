@@ -90,12 +90,12 @@ def report(
     ] = None,
 ) -> None:
     """Write a run's report.html again. A study need not be finished."""
-    from bandprobe.core.files import IDENTITY, read_json, user_path
-    from bandprobe.report.page import write_report
+    from bandprobe.core.folders import Folder, identity_in
+    from bandprobe.results.stored import write_report
 
-    folder, formats = user_path(folder), [each.lower() for each in save or ()]
-    is_study = (folder / IDENTITY).exists() and read_json(folder / IDENTITY).get("command") == "run"
-    page = bp.load_study(folder).report(formats) if is_study else write_report(folder, formats)
+    folder, formats = folder.expanduser(), [each.lower() for each in save or ()]
+    is_study = (identity_in(folder) or {}).get("command") == "run"
+    page = bp.load_study(folder).report(formats) if is_study else write_report(Folder(folder), formats)
     print(f"Report: {printable(str(page))}")
     if formats and (folder / "exported").exists():
         print(f"Charts and tables: {printable(str(folder / 'exported'))}")

@@ -40,7 +40,7 @@ def train(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Train a classifier, a PixelCNN or a denoiser."""
-    plan = bp.build(recipe, "recipe")
+    bp.build(recipe, "recipe")  # a slip costs no wait
     if norm != "linf" and eps is None:
         raise InputError("The default budget is for L-inf. Give --eps with --norm.")
     if model is None and (weights or classes or mean or std):
@@ -49,7 +49,7 @@ def train(
     network = o.model_from(model, weights, classes, mean, std) if model else None
     images = bp.load_data(data, size=size, limit=limit, seed=seed, first_label=first_label, split="train")
     folder = bp.train(
-        plan, images, out, model=network, size=size, epochs=epochs, batch_size=batch_size, rate=rate, threat=threat,
+        recipe, images, out, model=network, size=size, epochs=epochs, batch_size=batch_size, rate=rate, threat=threat,
         attack=attack, source=source or None, flip=flip, test=test, seed=seed, device=device, overwrite=overwrite,
         test_threat=bp.Threat(test_eps, norm, band, strict) if test_eps else None,
     )  # fmt: skip

@@ -1,30 +1,23 @@
-"""Writes that never leave half a file, and output folders that never lose earlier work."""
+"""Reading bandprobe's files, and writes that never leave half of one."""
 
 import csv
 import io
 import itertools
 import json
 import os
-import shutil
+import secrets
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from bandprobe.core.errors import InputError, brief, quoted
 
 PathLike = str | os.PathLike[str]
-FORMAT = 1
-IDENTITY = "run.json"
-# All that any command writes into its output folder. Nothing else there is ever touched.
-OUTPUTS = (
-    "summary.json", "per_image.csv", "report.html", "gallery.npz", "adversarial", "store", "cells.csv", "exported",
-    "model.safetensors", "checkpoint.safetensors", "card.json", "detector.safetensors", IDENTITY,
-)  # fmt: skip
+FORMAT = 2
 
 
 def user_path(name: PathLike) -> Path:
@@ -44,19 +37,21 @@ def existing_paths(names: Iterable[object]) -> tuple[Path, ...]:
 
 
 def write_atomically(path: Path, content: bytes | str | Iterator[bytes | str]) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+    # A new name, opened exclusively, cannot be a user's file or a link to one.
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
+        with partial.open("xb") as file:
             for part in [content] if isinstance(content, bytes | str) else content:
                 file.write(part.encode(errors="backslashreplace") if isinstance(part, str) else part)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
+        raise InputError(f"Cannot write {path} ({error.strerror}). Fix that, and run the same command again.") from None
+    finally:
         with suppress(OSError):
             partial.unlink()
-        raise InputError(f"Cannot write {path} ({error.strerror}). Fix that, and run the same command again.") from None
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
@@ -112,41 +107,3 @@ def read_json(path: Path) -> dict[str, Any]:
     if version > FORMAT:
         raise InputError(f"{path} has format {version}, and this version reads up to {FORMAT}. Upgrade bandprobe.")
     return content
-
-
-@contextmanager
-def claimed_folder(folder: PathLike, identity: dict[str, Any], overwrite: bool) -> Iterator[Path]:
-    """Hold `folder` for the run that `identity` describes: the same run resumes, another needs `overwrite`."""
-    path = user_path(folder)
-    identity = json.loads(json.dumps({"format": FORMAT, **identity}))
-    lock = FileLock(path / ".lock", timeout=0)
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"Another run is writing to {path}. Wait for it, or choose another folder.") from None
-    except OSError as error:
-        raise InputError(f"Cannot write to {path} ({brief(error)}). Choose another folder.") from None
-    try:
-        _clear_or_refuse(path, identity, overwrite)
-        write_json(path / IDENTITY, identity)
-        yield path
-    finally:
-        lock.release()
-
-
-def _clear_or_refuse(path: Path, identity: dict[str, Any], overwrite: bool) -> None:
-    found = [path / name for name in OUTPUTS if name != IDENTITY and (path / name).exists()]
-    if not found:
-        return
-    if not (path / IDENTITY).exists():
-        raise InputError(f"{found[0]} exists and belongs to no bandprobe run. Move it, or choose another folder.")
-    if overwrite:
-        for entry in found:
-            shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
-    elif (earlier := read_json(path / IDENTITY)) != identity:
-        changed = ", ".join(key for key in {**earlier, **identity} if earlier.get(key) != identity.get(key))
-        raise InputError(
-            f"{path} holds a different run (it differs in: {changed}). "
-            "Choose another folder, or replace it with --overwrite (overwrite=True in Python)."
-        )

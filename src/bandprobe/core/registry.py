@@ -1,16 +1,19 @@
 """Named components, built from specs with their options checked."""
 
 import functools
-import importlib
+import importlib.metadata
 import inspect
 import os
+import sys
 from collections.abc import Callable
 from typing import Annotated, Any, ParamSpec, TypeVar
 
 from pydantic import ConfigDict, Field, ValidationError, validate_call
 
-from bandprobe.core.errors import InputError, quoted, suggest
+from bandprobe.core.errors import InputError, brief, quoted, suggest
+from bandprobe.core.files import existing_paths
 from bandprobe.core.specs import Spec, parse_spec
+from bandprobe.core.usercode import PREFIX, import_reference, instantiated, is_reference
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,59 +31,128 @@ HOMES = {
     "band": "bandprobe.threat.bands",
     "defense": "bandprobe.defenses.catalog",
     "detector": "bandprobe.defenses.detectors",
-    "recipe": "bandprobe.training.recipes",
+    "loss": "bandprobe.attacks.losses",
+    "recipe": "bandprobe.tasks.training.recipes",
 }
 _factories: dict[str, dict[str, Callable[..., Any]]] = {kind: {} for kind in HOMES}
+users_parts: dict[tuple[str, str], Any] = {}  # as they were registered, by kind and name
 _STRICT = ConfigDict(strict=True, arbitrary_types_allowed=True, defer_build=True)
 
 
-def register(kind: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Name a factory. Its annotations check its options, and what it returns gets a `spec` that rebuilds it."""
+def register(kind: str, name: str | None = None) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Let specs name a function or class. `kind` is attack, band, defense, detector, loss or recipe."""
+    _check_kind(kind)
 
     def decorate(factory: Callable[P, T]) -> Callable[P, T]:
-        name, signature = factory.__name__, inspect.signature(factory)
-        checked = validate_call(config=_STRICT)(factory)
-
-        @functools.wraps(factory)
-        def create(*args: P.args, **options: P.kwargs) -> T:
-            given = _bind(name, signature, args, options)
-            try:
-                component = checked(**given)  # type: ignore[call-arg]
-            except ValidationError as error:
-                raise InputError(_explain(name, error)) from None
-            shown = {key: _plain(value) for key, value in given.items()}
-            required = [key for key, each in signature.parameters.items() if each.default is each.empty]
-            object.__setattr__(component, "spec", str(Spec(name, tuple(map(shown.pop, required)), shown)))
-            return component
-
-        _factories[kind][name] = create
-        return create
+        key, ours = (name or factory.__name__).lower(), is_ours(factory)
+        taken = _factories[kind] if ours else _loaded(kind)
+        if key in taken and not _is_reloaded(users_parts.get((kind, key)), factory):
+            raise InputError(
+                f"There is already {'an' if kind == 'attack' else 'a'} {kind} {key!r}. Choose another name."
+            )
+        if ours:
+            taken[key] = _checked(key, factory)
+            return taken[key]
+        users_parts[kind, key] = factory
+        taken[key] = functools.wraps(factory, updated=())(functools.partial(_users_part, key, factory))
+        return factory
 
     return decorate
 
 
-def components(kind: str) -> dict[str, Callable[..., Any]]:
+def is_ours(thing: object) -> bool:
+    return str(getattr(thing, "__module__", "")).startswith("bandprobe.")
+
+
+def _is_reloaded(earlier: Any, factory: Any) -> bool:
+    """A user's file is run again each time that it is named, and then registers its parts again."""
+    module = sys.modules.get(factory.__module__)
+    same_place = earlier is not None and (earlier.__module__, earlier.__qualname__) == (
+        factory.__module__,
+        factory.__qualname__,
+    )
+    return same_place and factory.__module__.startswith(PREFIX) and not hasattr(module, factory.__name__)
+
+
+def _checked(name: str, factory: Callable[P, T]) -> Callable[P, T]:
+    """Its annotations check its options, and what it returns gets a `spec` that rebuilds it."""
+    signature, checked = inspect.signature(factory), validate_call(config=_STRICT)(factory)
+
+    @functools.wraps(factory)
+    def create(*args: P.args, **options: P.kwargs) -> T:
+        given = _bind(name, signature, args, options)
+        try:
+            component = checked(**given)  # type: ignore[call-arg]
+        except ValidationError as error:
+            raise InputError(_explain(name, error)) from None
+        shown = {key: _plain(value) for key, value in given.items()}
+        required = [key for key, each in signature.parameters.items() if each.default is each.empty]
+        object.__setattr__(component, "spec", str(Spec(name, tuple(map(shown.pop, required)), shown)))
+        object.__setattr__(component, "files", existing_paths(given.values()))
+        return component
+
+    return create
+
+
+def _users_part(name: str, factory: Any, /, *args: Any, **options: Any) -> Any:
+    try:
+        return instantiated(factory, *args, **options)
+    except TypeError as error:
+        raise InputError(f"{name}: {error}. See `bandprobe list` for its options.") from error
+
+
+def _check_kind(kind: str) -> None:
+    if kind not in HOMES:
+        raise InputError(f"Unknown kind {quoted(kind)}. {suggest(str(kind), HOMES)}")
+
+
+def _loaded(kind: str) -> dict[str, Callable[..., Any]]:
     importlib.import_module(HOMES[kind])
     return _factories[kind]
 
 
-def build(spec: str | Spec, kind: str | None = None) -> Any:
-    """The attack, band, defence, detector or recipe that a spec such as `"jpeg(quality=75)"` names."""
+def components(kind: str) -> dict[str, Callable[..., Any]]:
+    """All of one kind, with those of the installed packages that have a `bandprobe` entry point."""
+    for entry in importlib.metadata.entry_points(group="bandprobe"):
+        try:
+            entry.load()
+        except Exception as error:
+            raise InputError(
+                f"The plug-in {entry.value} fails to load ({brief(error)}). Mend or uninstall it."
+            ) from error
+    return _loaded(kind)
+
+
+def build(spec: str | Spec, kind: str | None = None, **options: Any) -> Any:
+    """What a spec such as `"jpeg(quality=75)"` or `"mine.py:Blur(sigma=2)"` names. `options` may be any objects."""
     if not isinstance(spec, str | Spec):
         raise InputError(f"Expected a spec string such as 'mim(steps=10)', not {quoted(spec)}. See `bandprobe list`.")
-    if kind is not None and kind not in HOMES:
-        raise InputError(f"Unknown kind {quoted(kind)}. {suggest(kind, HOMES)}")
+    if kind is not None:
+        _check_kind(kind)
+    if isinstance(spec, str) and is_reference(spec.strip()):
+        return import_reference(spec.strip(), **options)
     spec = parse_spec(spec) if isinstance(spec, str) else spec
-    known: list[str] = []
-    for each in [kind] if kind else HOMES:
-        if factory := components(each).get(spec.name):
-            return factory(*spec.args, **spec.options)
-        known += components(each)
+    known: set[str] = set()
+    for find in (_loaded, components):  # looking for plug-ins takes a while
+        for each in [kind] if kind else HOMES:
+            if factory := find(each).get(spec.name):
+                return factory(*spec.args, **spec.options | options)
+            known |= _factories[each].keys()
     raise InputError(f"Unknown {kind or 'name'} {quoted(spec.name)}. {suggest(spec.name, known)}")
+
+
+def resolved(given: Any, kind: str) -> tuple[Any, str]:
+    """The component for a spec or an object, and what to call it."""
+    if not isinstance(given, str | Spec):
+        return given, spec_of(given)
+    component = build(given, kind)
+    return component, getattr(component, "spec", None) or str(given).strip()
 
 
 def spec_of(component: object) -> str:
     """The spec that a component was built from, or its name if it is a user's own."""
+    if isinstance(component, functools.partial):
+        return str(Spec(spec_of(component.func), (), {key: _plain(each) for key, each in component.keywords.items()}))
     return str(getattr(component, "spec", None) or getattr(component, "__name__", type(component).__name__))
 
 
@@ -105,4 +177,4 @@ def _plain(value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, tuple | list) and all(isinstance(item, str | int | float | Spec) for item in value):
         return tuple(value)
-    return value if isinstance(value, str | int | float | Spec | None) else f"<{type(value).__name__}>"
+    return value if isinstance(value, str | int | float | Spec | None) else f"<{spec_of(value)}>"

@@ -2,6 +2,7 @@
 
 import ast
 import math
+import shlex
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -75,6 +76,23 @@ def recorded(options: Mapping[str, Any]) -> dict[str, Any]:
         return value if isinstance(value, int | float) else str(value)
 
     return {name: plain(value) for name, value in options.items() if value is not None}
+
+
+def command_line(words: list[str], options: Mapping[str, Any]) -> str:
+    """The command with these options as flags. A tuple repeats its flag, and a list is joined by commas."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, list):
+            return ",".join(map(text, value))
+        return (
+            show_pixels(value) if isinstance(value, float) and parse_number(show_pixels(value)) == value else str(value)
+        )
+
+    for name, given in options.items():
+        for value in given if isinstance(given, tuple) else [given]:
+            if value is not None and value is not False:
+                words = [*words, f"--{name.replace('_', '-')}", *([] if value is True else [text(value)])]
+    return shlex.join(["bandprobe", *words, "--out", "DIR"])
 
 
 def _tree(text: str, remedy: str) -> ast.expr:

@@ -109,6 +109,9 @@ class IndexedData(Data):
     def _names(self, positions: np.ndarray) -> list[str]:
         return [str(position) for position in positions]
 
+    def names(self) -> list[str]:
+        return self._names(self.selection)
+
     def read(self, ids: Sequence[int] | np.ndarray | Tensor) -> Batch:
         ids = np.array(ids, dtype=np.int64) if not isinstance(ids, Tensor) else ids.numpy()
         positions = self.selection[ids]

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from bandprobe.attacks.losses import pick
+from bandprobe.attacks.criterion import pick
 from bandprobe.attacks.problem import input_gradient
 from bandprobe.core.errors import InputError
 from bandprobe.core.randomness import Draws

@@ -10,15 +10,16 @@ from torch import Tensor
 
 from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.randomness import Draws
-from bandprobe.core.registry import Count, Fraction, Positive, Seed, Share, build, register, spec_of
-from bandprobe.core.usercode import import_reference, is_reference
+from bandprobe.core.registry import Count, Fraction, Positive, Seed, Share, register, resolved
+from bandprobe.core.usercode import ModelHandle, takes_model, with_model
 from bandprobe.defenses.averaging import PostAverage
-from bandprobe.defenses.contract import Defended, Defense, Preprocessor
+from bandprobe.defenses.contract import Defended, Defense, Pipeline, Preprocessor
 from bandprobe.defenses.distortions import Crop, GaussianNoise, ResizePad, Rotation, Warp
 from bandprobe.defenses.learned import Denoiser
 from bandprobe.defenses.mixup import MixupInference, Mode, Pool
 from bandprobe.defenses.pixeldefend import Method, PixelDefend
 from bandprobe.defenses.squeezing import BitDepth, Jpeg, Lowpass, Median
+from bandprobe.models.adapter import Adapter
 from bandprobe.models.classifier import Classifier, Model
 from bandprobe.models.loading import as_model
 
@@ -155,17 +156,36 @@ class OwnPreprocessor(Preprocessor):
         return self.function.surrogate(images) if hasattr(self.function, "surrogate") else images
 
 
+class OwnWrapper(Defense):
+    """A user's class or function whose first parameter is `model`, and which goes on to map images to scores."""
+
+    def __init__(self, wrapper: Callable[..., Any], name: str) -> None:
+        super().__init__()
+        self.handle, self.spec = ModelHandle(), name
+        self.function = with_model(wrapper, self.handle)
+        self.random = getattr(self.function, "random", False) is True
+
+    def classify(self, inner: Pipeline, images: Tensor, draws: Draws) -> Tensor:
+        self.handle.point_at(inner, draws)
+        try:
+            return Adapter(self.function)(images)
+        finally:
+            del self.handle.classify  # the model is no part of the defence, nor of its fingerprint
+
+
 def as_defenses(defenses: AnyDefense | Sequence[AnyDefense] | None) -> tuple[Defense, ...]:
     if defenses is None:
         return ()
     if isinstance(defenses, list | tuple):
         return tuple(each for item in defenses for each in as_defenses(item))
-    name, defense = spec_of(defenses), defenses
-    if isinstance(defenses, str):
-        name, defense = defenses, import_reference(defenses) if is_reference(defenses) else build(defenses, "defense")
+    defense, name = resolved(defenses, "defense")
     if not callable(defense):
         raise InputError(f"{quoted(defense)} is not a defence. Give a spec such as 'jpeg', or a function on images.")
-    return (defense if isinstance(defense, Defense) else OwnPreprocessor(defense, name),)
+    if isinstance(defense, Defense):
+        if isinstance(defenses, str):
+            defense.spec = name
+        return (defense,)
+    return (OwnWrapper(defense, name) if takes_model(defense) else OwnPreprocessor(defense, name),)
 
 
 def defend(model: Model | str, *defenses: AnyDefense, seed: int | None = None) -> Defended:

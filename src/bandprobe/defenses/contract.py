@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -71,15 +72,17 @@ class Pipeline:
 
 
 class Defense(nn.Module):
-    """Declares two independent things: whether it is `random`, and whether its `backward` pass is exact."""
+    """Wraps a classifier. It declares whether it is `random`, and whether its `backward` pass is exact."""
 
     spec: str
+    files: tuple[Path, ...] = ()  # that it reads
     random: bool = False
     backward: Literal["exact", "surrogate"] = "exact"
     passes: int = 1  # of the model, per image
     seed: int | None = None
 
     def classify(self, inner: Pipeline, images: Tensor, draws: Draws) -> Tensor:
+        """Logits for the images. `inner(images, draws)` gives those of the classifier behind the defence."""
         raise NotImplementedError
 
     def branches(self) -> Sequence["Defense"]:

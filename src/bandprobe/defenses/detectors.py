@@ -1,5 +1,6 @@
 """Detectors: a suspicion score per image, and a threshold calibrated on clean images."""
 
+import copy
 import math
 from pathlib import Path
 from typing import Any, Self
@@ -7,17 +8,19 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from bandprobe.attacks.losses import Goal, log_odds
+from bandprobe.attacks.criterion import Criterion
+from bandprobe.attacks.losses import log_odds
 from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.files import PathLike
 from bandprobe.core.fingerprints import fingerprint
 from bandprobe.core.randomness import Draws
-from bandprobe.core.registry import Count, Fraction, register
+from bandprobe.core.registry import Count, Fraction, register, resolved
+from bandprobe.core.usercode import ModelHandle, takes_model, with_model
 from bandprobe.data.arrays import as_floats, as_images
 from bandprobe.data.loading import load_data
 from bandprobe.data.matching import matched
 from bandprobe.defenses.catalog import PIXELCNN, mixup_inference, split_defenses
-from bandprobe.defenses.contract import Pipeline, draws_for_call
+from bandprobe.defenses.contract import Defense, Pipeline, draws_for_call
 from bandprobe.defenses.mixup import MixupInference, Mode, Pool
 from bandprobe.defenses.pixeldefend import PixelDefend
 from bandprobe.models.adapter import Adapter
@@ -33,6 +36,7 @@ class Detector(nn.Module):
     """Calibrate it once, and it then maps a batch of images to a flag for each."""
 
     spec: str
+    files: tuple[Path, ...] = ()  # that it reads
     random = False
     uses_model = True
 
@@ -50,6 +54,10 @@ class Detector(nn.Module):
         """The model's logits, with the score as one more column."""
         logits = inner(images, draws)
         return torch.cat([logits, self.statistic(inner, images, logits, draws)[:, None].to(logits)], 1)
+
+    def explained(self, inner: Pipeline, clean: Tensor, attacked: Tensor, draws: Draws) -> dict[str, Tensor]:
+        """The parts of the change that it sees in each class's probability, if it can name any."""
+        return {}
 
     def stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The tensors and options from which `restored` makes this detector again."""
@@ -123,7 +131,7 @@ def _weights_of(model: Model) -> str:
 class Confidence(Detector):
     def statistic(self, inner: Pipeline, images: Tensor, logits: Tensor, draws: Draws) -> Tensor:
         # Log-odds rank images as the top probability does, but do not round to a tie near 1.
-        return log_odds(logits, Goal(logits.argmax(1)))
+        return log_odds(logits, Criterion(logits.argmax(1)))
 
 
 class Likelihood(Detector):
@@ -158,6 +166,9 @@ class MixupGap(Detector):
     def statistic(self, inner: Pipeline, images: Tensor, logits: Tensor, draws: Draws) -> Tensor:
         return self.mixer.gap(self.mixer.mode, inner, images, logits.log_softmax(1), draws)
 
+    def explained(self, inner: Pipeline, clean: Tensor, attacked: Tensor, draws: Draws) -> dict[str, Tensor]:
+        return self.mixer.condition(inner, clean, attacked, draws)
+
     def stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         pool, mode = self.mixer.pool, self.mixer.mode
         return {"images": pool.images, "counts": pool.counts}, {"mode": mode, "settings": self.mixer.settings[mode]}
@@ -167,6 +178,54 @@ class MixupGap(Detector):
         pool, (weight, count) = Pool(None, len(tensors["images"])), options["settings"]
         pool.images, pool.counts = tensors["images"], tensors["counts"]
         return cls(MixupInference(pool, options["mode"], weight, count, 0.0, None))
+
+
+class OwnDetector(Detector):
+    """A user's function from images to a score for each. If its first parameter is `model`, it is handed that."""
+
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.handle, self.uses_model = ModelHandle(), takes_model(function)
+        self.function = with_model(function, self.handle) if self.uses_model else function
+        self.random = getattr(self.function, "random", False) is True
+
+    def statistic(self, inner: Pipeline, images: Tensor, logits: Tensor, draws: Draws) -> Tensor:
+        self.handle.point_at(inner, draws)
+        try:
+            scores = self.function(images.clone())
+        finally:
+            del self.handle.classify  # the model is no part of the detector, nor of its fingerprint
+        if tuple(getattr(scores, "shape", ())) not in ((len(images),), (len(images), 1)):
+            raise InputError(f"The detector {self.spec} must return one score per image, higher if more suspicious.")
+        return torch.as_tensor(scores).reshape(-1).to(images)
+
+
+class Rejecting(Defense):
+    """A model and its detector as one classifier, whose added last output leads where the detector flags the image."""
+
+    def __init__(self, detector: Detector, gain: float) -> None:
+        """`gain` turns the detector's score into logits."""
+        super().__init__()
+        self.detector, self.gain, self.spec, self.random = detector, gain, detector.spec, detector.random
+
+    def classify(self, inner: Pipeline, images: Tensor, draws: Draws) -> Tensor:
+        assert self.detector.threshold is not None
+        outputs = self.detector.outputs(inner, images, draws)
+        logits, excess = outputs[:, :-1], outputs[:, -1:] - self.detector.threshold
+        return torch.cat([logits, logits.amax(1, keepdim=True) + self.gain * excess], 1)
+
+
+def as_detector(given: Any) -> Detector:
+    """A detector that the caller may calibrate without touching the user's."""
+    detector, name = resolved(given, "detector")
+    if not callable(detector):
+        raise InputError(f"{quoted(given)} is not a detector. Give a spec, or a function from images to scores.")
+    if isinstance(detector, Detector):
+        detector = copy.deepcopy(detector, {id(detector.model): None}) if detector is given else detector
+    else:
+        detector = OwnDetector(detector)
+    detector.spec = name
+    return detector
 
 
 @register("detector")
@@ -197,14 +256,22 @@ def mi_ol(pool: Any = None, lam: Fraction | None = None, draws: Count | None = N
     return _gap("ol", pool, lam, draws)
 
 
-def load_detector(path: PathLike, model: Model | str | None = None) -> Detector:
-    """A detector that `save` or `bandprobe detect` wrote. `model` is the classifier that it was calibrated with."""
+def load_detector(path: PathLike, model: Model | str | None = None, detector: Any = None) -> Detector:
+    """A detector that `save` or `bandprobe detect` wrote. `model` is the classifier that it was calibrated with.
+
+    The file holds no code, so a detector of your own must be given again as `detector`.
+    """
     file = locate(Path(path) / FILE if Path(path).is_dir() else path)
     tensors, options = load_tensors(file)
     kinds: dict[str, type[Detector]] = {kind.__name__: kind for kind in (Confidence, Likelihood, MixupGap)}
-    if (saved := options.get("detector", {})).get("kind") not in kinds:
+    if not (saved := options.get("detector")):
         raise InputError(f"{file} holds no detector. Give a file from Detector.save or `bandprobe detect`.")
-    detector = kinds[saved["kind"]].restored(tensors, options, file)
+    if saved["kind"] not in kinds and detector is None:
+        raise InputError(f"{file} holds only the threshold of your {saved['spec']}. Pass that as detector= too.")
+    detector = (
+        kinds[saved["kind"]].restored(tensors, options, file) if saved["kind"] in kinds else as_detector(detector)
+    )
+    detector.files = (file.resolve(),)
     detector.spec, detector.threshold, detector.false_positive_rate = saved["spec"], saved["threshold"], saved["rate"]
     # Any other name could be a Python file, and a saved detector must not be able to run code.
     model = saved["model"] if model is None and saved["model"].startswith("builtin:") else model

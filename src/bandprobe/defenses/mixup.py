@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bandprobe.attacks.losses import pick
+from bandprobe.attacks.criterion import pick
 from bandprobe.core.errors import InputError
 from bandprobe.core.randomness import Draws
 from bandprobe.data.arrays import as_floats
@@ -37,7 +37,7 @@ class Pool(nn.Module):
         self.images = self.counts = torch.zeros(0)
 
     def extra_repr(self) -> str:
-        return self.data.identity() if self.data else ""
+        return f"{self.data.identity()} {self.data.content()}" if self.data else ""
 
     def fill(self, inner: Pipeline, like: Tensor, classes: int) -> None:
         if len(self.counts) or self.data is None:

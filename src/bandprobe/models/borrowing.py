@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from bandprobe.core.errors import InputError, brief, quoted
 from bandprobe.core.randomness import kept_random_state
+from bandprobe.core.usercode import users_folders
 from bandprobe.models.classifier import Model, first_weight
 
 # The layers whose behaviour depends on the mode. A model with none of them is switched without a note.
 _MODAL = (nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd, nn.RReLU)
 
 
-class Loan:
+class Borrowed:
     """Puts modules in eval mode; closing `stack` restores their modes, buffers and gradients."""
 
     def __init__(self, stack: ExitStack, keep_mode: bool) -> None:
@@ -68,17 +69,18 @@ def _restore(module: nn.Module, name: str, buffer: Tensor, values: Tensor) -> No
 
 
 @contextmanager
-def borrowed(models: list[Model], device: torch.device | None = None, keep_mode: bool = False) -> Iterator[Loan]:
+def borrowed(models: list[Model], device: torch.device | None = None, keep_mode: bool = False) -> Iterator[Borrowed]:
     """Inside, autograd works even if the caller turned it off. Afterwards the models and random state are as before."""
     devices = {first_weight(model).device for model in models} | ({device} if device else set())
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
+        stack.enter_context(users_folders())
         stack.enter_context(kept_random_state(list(devices)))
-        loan = Loan(stack, keep_mode)
+        modules = Borrowed(stack, keep_mode)
         for model in models:
-            loan.adopt(model)
-        yield loan
+            modules.adopt(model)
+        yield modules
 
 
 def choose_device(device: str | torch.device | None, model: Model | None = None) -> torch.device:

@@ -1,25 +1,31 @@
-"""All that a model is made of, besides libraries: weights, settings, and the user's code with what it refers to."""
+"""All that a model, defence or attack is made of: weights, settings, and the user's code with what it refers to."""
 
 import argparse
+import builtins
 import dis
 import functools
 import importlib.util
 import inspect
+import io
+import os
 import site
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from pathlib import Path
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from bandprobe.core.registry import is_ours
+
 MAX_ITEMS, MAX_DEPTH = 10_000, 60
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.number)
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_SYSTEM = ("/proc/", "/sys/", "/dev/")
 _BOOKKEEPING = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
 
 
@@ -46,12 +52,15 @@ def _parts(thing: Any) -> list[Any]:
     match thing:
         case nn.Module():
             state = {name: value for name, value in vars(thing).items() if name not in _BOOKKEEPING}
-            if type(thing).__module__.startswith("bandprobe."):  # a spec says the rest, which may be a cache
+            if is_ours(thing):  # a spec says the rest, which may be a cache
                 state = {name: value for name, value in state.items() if callable(value) or name.startswith("_")}
+                state["spec"] = thing.extra_repr()
             hooks = [*thing._forward_pre_hooks.values(), *thing._forward_hooks.values()]
             return [type(thing), *state, *state.values(), *hooks]
         case Mapping() if len(thing) <= MAX_ITEMS:
             return [*thing, *thing.values()]
+        case PurePath():
+            return [str(thing)]
         case list() | tuple():
             return list(thing[:MAX_ITEMS])
         case set() | frozenset():
@@ -76,8 +85,35 @@ def _parts(thing: Any) -> list[Any]:
             return [sys.modules.get(thing.__module__), *thing.__bases__, *members]
         case type():
             return [thing.__qualname__]
-    own = _is_own(type(thing).__module__) or isinstance(thing, SimpleNamespace | argparse.Namespace)
-    return [type(thing), getattr(thing, "__dict__", None)] if own else []
+    # The standard library's other objects, such as loggers and locks, hold no settings and never look the same twice.
+    standard = type(thing).__module__.partition(".")[0] in sys.stdlib_module_names
+    if standard and not isinstance(thing, SimpleNamespace | argparse.Namespace):
+        return [getattr(thing, "__wrapped__", None)]
+    slots = [getattr(thing, name, None) for name in getattr(thing, "__slots__", ())]
+    state = {
+        name: value for name, value in getattr(thing, "__dict__", {}).items() if name != "files" or not is_ours(thing)
+    }
+    return [type(thing), state, slots]
+
+
+@contextmanager
+def files_read() -> Iterator[list[object]]:
+    """Yields a list that ends up with the contents of the user's files that were read inside, such as settings."""
+    real, opened, contents = builtins.open, dict[str, bool](), list[object]()
+
+    def noting(file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
+        if isinstance(file, str | os.PathLike):
+            name = os.path.realpath(file)
+            opened[name] = opened.get(name, True) and set(mode) <= set("rbt")
+        return real(file, mode, *args, **options)
+
+    builtins.open = io.open = noting
+    try:
+        yield contents
+    finally:
+        builtins.open = io.open = real
+    names = (name for name, only_read in opened.items() if only_read and not name.startswith((*_LIBRARIES, *_SYSTEM)))
+    contents += [np.fromfile(name, np.uint8) for name in names if Path(name).is_file()]
 
 
 def _function_parts(function: FunctionType) -> list[Any]:

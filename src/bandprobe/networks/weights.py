@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from bandprobe.core.errors import InputError, brief, quoted, suggest
 from bandprobe.core.files import FORMAT, PathLike, user_path, write_atomically
+from bandprobe.core.fingerprints import fingerprint
 from bandprobe.networks.convolutional import ConvNet, UNet
 from bandprobe.networks.pixelcnn import PixelCNN
 
@@ -41,7 +42,8 @@ def save_tensors(path: Path, tensors: dict[str, Tensor], description: dict[str, 
     stored = {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
     }
-    metadata = {"bandprobe": json.dumps({"format": FORMAT, **description})}
+    text = json.dumps({**description, "format": FORMAT})
+    metadata = {"bandprobe": text, "checksum": _checksum(stored, text)}
     write_atomically(path, safetensors.torch.save(stored, metadata))
 
 
@@ -49,15 +51,32 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors in a safetensors file, and bandprobe's description of them, which is empty in others' files."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            description = json.loads((file.metadata() or {}).get("bandprobe", "{}"))
+            metadata = file.metadata() or {}
+            description = json.loads(metadata.get("bandprobe", "{}"))
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 - not a dict
     except (safetensors.SafetensorError, OSError, ValueError) as error:
         raise InputError(
-            f"{path} is not a whole safetensors file ({brief(error)}). Copy or download it again."
+            f"{path} is not a whole safetensors file ({brief(error)}). Restore it from a copy, or delete it and make "
+            "it again."
         ) from None
     if description.get("format", FORMAT) > FORMAT:
         raise InputError(f"{path} was written by a newer bandprobe. Upgrade it.")
+    if description and not _is_intact(tensors, description, metadata):
+        raise InputError(
+            f"{path} is damaged: it is not as bandprobe wrote it. Restore it from a copy, or delete it and train again."
+        )
     return tensors, description
+
+
+def _is_intact(tensors: dict[str, Tensor], description: dict[str, Any], metadata: dict[str, str]) -> bool:
+    if description.get("format") == 1:  # which has no checksum
+        return all(bool(tensor.isfinite().all()) for tensor in tensors.values())
+    return metadata.get("checksum") == _checksum(tensors, metadata["bandprobe"])
+
+
+def _checksum(tensors: dict[str, Tensor], description: str) -> str:
+    parts = (part for name in sorted(tensors) for part in (name, tuple(tensors[name].shape), tensors[name]))
+    return fingerprint([description, *parts])
 
 
 def network_from(tensors: dict[str, Tensor], description: dict[str, Any], kind: str, origin: object) -> nn.Module:

@@ -9,7 +9,8 @@ from typing import Any
 import jinja2
 
 from bandprobe.core.errors import InputError, brief, quoted, suggest
-from bandprobe.core.files import PathLike, read_arrays, read_json, user_path, write_atomically, write_table
+from bandprobe.core.files import write_atomically, write_table
+from bandprobe.core.folders import Folder, identity_in
 from bandprobe.core.specs import show_pixels
 from bandprobe.report import profile_tables, study_tables, wording
 from bandprobe.report.pictures import data_url, panels
@@ -21,24 +22,22 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters.update(percent=wording.percent, span=wording.span, pixels=show_pixels)
 _TEMPLATES.tests.update(rate=lambda cell: isinstance(cell, Rate), table=lambda part: isinstance(part, Table))
-_TEMPLATES.globals.update(wording=wording, study=study_tables, profile=profile_tables)
+_TEMPLATES.globals.update(study=study_tables, profile=profile_tables)
 
 
-def write_report(folder: PathLike, save: Sequence[str] = ()) -> Path:
-    """Write report.html from a finished run's summary.json and gallery.npz, and its parts in the formats of `save`."""
+def write_page(
+    folder: Folder, summary: dict[str, Any], record: object, gallery: dict[str, list[Any]], save: Sequence[str]
+) -> Path:
+    """Write report.html, and its parts in the formats of `save`. `record` is an evaluation's typed summary."""
     for kind in set(save) - set(FORMATS):
         raise InputError(f"Cannot save as {quoted(kind)}. {suggest(kind, FORMATS)}")
-    root = user_path(folder)
-    summary = read_json(root / "summary.json")
-    gallery = read_arrays(root / "gallery.npz") if (root / "gallery.npz").exists() else {}
-    clear_exports(root, save)
-    parts = _Parts(root / "exported", tuple(save))
+    clear_exports(folder, save)
+    root, parts = folder.root, _Parts(folder, tuple(save), adopt=(identity_in(folder.root) or {}).get("format") == 1)
     try:
-        examples = [
-            {key: values[row] for key, values in gallery.items()} for row in range(len(gallery.get("name", ())))
-        ]
+        examples = [{key: values[row] for key, values in gallery.items()} for row in range(len(gallery["name"]))]
         page = _TEMPLATES.get_template(f"{summary['kind']}.html").render(
             run=summary,
+            record=record,
             settings=_shown(summary["settings"], tidy=summary["kind"] != "study"),
             examples=[each | panels(each["original"], each["adversarial"]) for each in examples],
             chart=parts.chart,
@@ -46,45 +45,44 @@ def write_report(folder: PathLike, save: Sequence[str] = ()) -> Path:
         )
     except (KeyError, TypeError, jinja2.TemplateError) as error:
         raise InputError(f"{root} does not hold a whole run ({brief(error)}). Run the same command again.") from error
-    write_atomically(root / "report.html", page)
+    write_atomically(folder.new("report.html"), page)
     return root / "report.html"
 
 
-def clear_exports(root: Path, formats: Sequence[str] = FORMATS) -> None:
-    for kind in formats:
-        for path in (root / "exported").glob(f"[0-9][0-9]*-*.{kind}"):
-            path.unlink()
+def clear_exports(folder: Folder, formats: Sequence[str] = FORMATS) -> None:
+    folder.remove([name for name in folder.own if name.startswith("exported/") and name.endswith(tuple(formats))])
 
 
 @dataclass
 class _Parts:
     """Saves each chart and table as the page asks for it, numbered in the page's order."""
 
-    folder: Path
+    folder: Folder
     formats: tuple[str, ...]
+    adopt: bool  # format 1 did not list its exports, so a file under the very name of one is taken for it
     count: int = 0
 
     def chart(self, name: str, values: Any, title: str = "") -> str:
         # matplotlib takes half a second to import, and many pages have no chart.
         from bandprobe.report import canvas, charts, study_charts
 
-        wanted, path = {"svg", "pdf"} & set(self.formats), self._path(title or name)
+        wanted, stem = {"svg", "pdf"} & set(self.formats), self._stem(title or name)
         files = canvas.render(getattr(charts, name, None) or getattr(study_charts, name), values, (*wanted | {"svg"},))
         for kind in wanted:
-            write_atomically(path.with_suffix(f".{kind}"), files[kind])
+            write_atomically(self.folder.new(f"{stem}.{kind}", self.adopt), files[kind])
         return data_url(files["svg"], "svg+xml")
 
     def table(self, table: Table, section: str = "") -> Table:
-        path = self._path(f"{section} {table.title}")
+        stem = self._stem(f"{section} {table.title}")
         if "csv" in self.formats:
-            write_table(path.with_suffix(".csv"), table.columns())
+            write_table(self.folder.new(f"{stem}.csv", self.adopt), table.columns())
         if "tex" in self.formats:
-            write_atomically(path.with_suffix(".tex"), table.latex())
+            write_atomically(self.folder.new(f"{stem}.tex", self.adopt), table.latex())
         return table
 
-    def _path(self, title: str) -> Path:
+    def _stem(self, title: str) -> str:
         self.count += 1
-        return self.folder / f"{self.count:02d}-{re.sub('[^a-z0-9]+', '-', title.lower())[:80].strip('-')}"
+        return f"exported/{self.count:02d}-{re.sub('[^a-z0-9]+', '-', title.lower())[:80].strip('-')}"
 
 
 def _shown(settings: dict[str, Any], tidy: bool) -> list[tuple[str, str]]:
@@ -96,5 +94,6 @@ def _shown(settings: dict[str, Any], tidy: bool) -> list[tuple[str, str]]:
         return show_pixels(value) if isinstance(value, float) else "yes" if value is True else str(value)
 
     unset = [key for key, value in settings.items() if value is None or value is False or value == []]
+    unset += ["includes_auto"]
     unset += ["all_eps"] if len(settings.get("all_eps", ())) == 1 else []
     return [(key.replace("_", " ") if tidy else key, text(each)) for key, each in settings.items() if key not in unset]

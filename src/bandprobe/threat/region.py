@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from bandprobe.core.randomness import Draws
-from bandprobe.core.rows import choose, row_norm
+from bandprobe.core.rows import choose, per_row
+from bandprobe.threat.norms import Budget
 from bandprobe.threat.threat import Threat
 
 STRICT_LEAK = 5e-4
 STRICT_ITERATIONS = 1000
 NEARING_ITERATIONS = 10  # of those, how many seek the nearest allowed point and not just any
 DWINDLED = 1e-4  # of the energy that a row began with
-# A strict step follows the gradient, not its sign, and must overshoot for the projection to reach the corners.
-STRICT_GAIN = 4.0
+ALLOWED_LEAK = 2 * STRICT_LEAK  # in an image that is said to lie in the band
 
 
 class Region:
@@ -22,22 +22,28 @@ class Region:
 
     In an L-inf band the point is the latent of Sharma et al., which the band filters on the way to the image.
     Everywhere else the point is the perturbation itself, and steps are filtered instead.
+    `eps` replaces the threat's budget with one per row.
     """
 
-    def __init__(self, threat: Threat, clean: Tensor) -> None:
-        self.clean, self.eps, self.linf = clean, threat.eps, threat.norm == "linf"
+    def __init__(self, threat: Threat, clean: Tensor, eps: Tensor | None = None) -> None:
+        self.clean, self.norm = clean, threat.constraint
+        self.eps: Budget = threat.eps if eps is None else per_row(eps, clean).to(clean)
         self.band = threat.band.maps(clean) if threat.band else None
         self.strict = threat.strict and self.band is not None
-        self.latent = self.band is not None and self.linf and not self.strict
+        self.latent = self.band is not None and self.norm.latent and not self.strict
 
     def __getitem__(self, rows: Tensor | slice) -> "Region":
         part = copy.copy(self)
-        part.clean = self.clean[rows]
+        part.clean, part.eps = self.clean[rows], self.eps[rows] if isinstance(self.eps, Tensor) else self.eps
         return part
+
+    def budgets(self) -> Tensor:
+        """The budget of each row."""
+        return self.eps.flatten() if isinstance(self.eps, Tensor) else self.clean.new_full((len(self.clean),), self.eps)
 
     def render(self, point: Tensor) -> Tensor:
         if self.band and self.latent:
-            return self.band.apply(point).clamp_(-self.eps, self.eps).add_(self.clean).clamp_(0, 1)
+            return self.norm.project(self.band.apply(point), self.eps).add_(self.clean).clamp_(0, 1)
         return (self.clean + point).clamp_(0, 1)
 
     def pull_back(self, gradient: Tensor) -> Tensor:
@@ -46,41 +52,33 @@ class Region:
 
     def steepest(self, gradient: Tensor) -> Tensor:
         """The direction of a step, scaled so that a step size of eps spends the budget."""
-        if self.linf and not self.strict:
-            return gradient.sign()
-        if self.band and self.band.apply is not self.band.inside:
-            gradient = self.band.apply(gradient)
-        if self.linf:
-            return gradient / row_norm(gradient, 1) * (STRICT_GAIN * gradient.shape[1:].numel())
-        return gradient / row_norm(gradient)
+        if self.band is None or self.latent:
+            return self.norm.step(gradient)
+        return self.norm.step_in_band(gradient if self.band.apply is self.band.inside else self.band.apply(gradient))
 
     def project(self, point: Tensor) -> Tensor:
         """The nearest allowed point. It may reuse the memory of its argument."""
         if self.strict:
             return self._project_strictly(point)
-        if self.latent:
-            return point.clamp_(-self.eps, self.eps)
-        return self._into_ball_and_box(point)
+        return self.norm.project(point, self.eps) if self.latent else self._into_ball_and_box(point)
 
     def admit(self, perturbation: Tensor) -> Tensor:
         """An allowed point near any perturbation, for searches that do not step along filtered gradients."""
-        return self.project(self.band.apply(perturbation) if self.band and not self.latent else perturbation)
+        return self.project(self._filtered(perturbation))
 
     def random_point(self, draws: Draws, full: bool = False) -> Tensor:
         """A random point inside the budget, or with `full` one that spends it."""
-        shape = self.clean.shape[1:]
-        if self.linf and not full:
-            return self.admit(draws.uniform(*shape).to(self.clean).mul_(2 * self.eps).sub_(self.eps))
-        radius = self.eps if full else self.eps * draws.fork("radius").uniform(1, 1, 1)
-        return self.along(draws.normal(*shape).to(self.clean), radius)
+        if full:
+            return self.along(draws.normal(*self.clean.shape[1:]).to(self.clean), self.eps)
+        return self.project(self.norm.sample(draws, self.clean, self.eps, self._filtered))
 
-    def along(self, direction: Tensor, length: float | Tensor) -> Tensor:
+    def along(self, direction: Tensor, length: Budget) -> Tensor:
         """The point one step of this length away from the clean image, in a direction given in pixels."""
         return self.project(self.steepest(self.pull_back(direction)) * length)
 
-    def pixel_budget(self) -> float:
+    def pixel_budget(self) -> Budget:
         """The size per pixel value of a perturbation that spreads the budget evenly."""
-        return self.eps if self.linf else self.eps / self.clean.shape[1:].numel() ** 0.5
+        return self.eps / self.norm.size_of_ones(self.clean.shape[1:].numel())
 
     def leak(self, images: Tensor) -> Tensor:
         """The share of each perturbation's energy that lies outside the band."""
@@ -89,9 +87,25 @@ class Region:
         change = images - self.clean
         return _energy(change - self.band.inside(change)) / _energy(change).clamp_min(torch.finfo(change.dtype).tiny)
 
+    def held(self, images: Tensor, strictly: bool) -> tuple[Tensor, Tensor]:
+        """The images, with those that break the budget, the range or (`strictly`) the band brought back; and which."""
+        size, flat = self.norm.size(images - self.clean), images.flatten(1)
+        rounding = max(torch.finfo(images.dtype).eps, 2**-23) * self.norm.size_of_ones(flat.shape[1])
+        inside = (size <= self.budgets() * (1 + 1e-5) + rounding) & (flat.amin(1) >= 0) & (flat.amax(1) <= 1)
+        if strictly and self.band:
+            inside &= (self.leak(images) <= ALLOWED_LEAK) | (size <= 100 * rounding)
+        if inside.all():
+            return images, ~inside
+        part = self[rows := (~inside).nonzero()[:, 0]]
+        change = (images[rows].clamp(0, 1) - part.clean).nan_to_num(0.0)
+        change = part._project_strictly(change) if strictly and self.band else part._into_ball_and_box(change)
+        return images.index_copy(0, rows, change.add_(part.clean).clamp_(0, 1)), ~inside
+
+    def _filtered(self, perturbation: Tensor) -> Tensor:
+        return self.band.apply(perturbation) if self.band and not self.latent else perturbation
+
     def _into_ball_and_box(self, point: Tensor) -> Tensor:
-        point = point.clamp_(-self.eps, self.eps) if self.linf else point * (self.eps / row_norm(point)).clamp_max(1)
-        return point.add_(self.clean).clamp_(0, 1).sub_(self.clean)
+        return self.norm.project(point, self.eps).add_(self.clean).clamp_(0, 1).sub_(self.clean)
 
     def _project_strictly(self, point: Tensor) -> Tensor:
         """Dykstra's projections in their accelerated dual form, and then plain ones, which cut their slow tail short.

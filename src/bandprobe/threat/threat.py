@@ -10,11 +10,10 @@ from torch import Tensor
 
 from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.fingerprints import fingerprint
-from bandprobe.core.registry import build
+from bandprobe.core.registry import resolved
 from bandprobe.core.specs import parse_number, show_pixels
 from bandprobe.threat.bands import Band, MaskBand, mask
-
-_NORMS = {"linf": "linf", "inf": "linf", "l2": "l2", "2": "l2"}
+from bandprobe.threat.norms import NORMS, Constraint
 
 
 @dataclass(frozen=True, init=False)
@@ -38,20 +37,24 @@ class Threat:
         band: str | Band | Tensor | np.ndarray | None = None,
         strict: bool = False,
     ) -> None:
-        known_norm = _NORMS.get(str(norm).lower().replace("-", "").replace("_", ""))
-        if known_norm is None:
-            raise InputError(f"Unknown norm {quoted(norm)}. Use 'linf' or 'l2'.")
-        if isinstance(band, Tensor | np.ndarray):
-            band = mask(band)
-        elif band is not None and not isinstance(band, Band):
-            band = build(band, "band")
+        known_norm = "l" + str(norm).lower().replace("-", "").replace("_", "").removeprefix("l")
+        if known_norm not in NORMS:
+            raise InputError(f"Unknown norm {quoted(norm)}. Use {' or '.join(map(repr, NORMS))}.")
+        if band is not None and not isinstance(band, Band):
+            made, name = (band, None) if isinstance(band, Tensor | np.ndarray) else resolved(str(band), "band")
+            band = made if isinstance(made, Band) else mask(made)
+            band.spec = name or band.spec
         values = {"eps": _budget(eps, known_norm), "norm": known_norm, "band": band, "strict": bool(strict)}
         for name, value in values.items():
             object.__setattr__(self, name, value)
 
+    @property
+    def constraint(self) -> Constraint:
+        return NORMS[self.norm]
+
     def __str__(self) -> str:
         band = f" in {'strict ' if self.strict else ''}band {self.band}" if self.band else ""
-        return f"{'L-inf' if self.norm == 'linf' else 'L2'} {show_pixels(self.eps)}{band}"
+        return f"{self.constraint.title} {show_pixels(self.eps)}{band}"
 
     def settings(self) -> dict[str, Any]:
         own_mask = {"mask": fingerprint([self.band.kept])} if isinstance(self.band, MaskBand) else {}

@@ -1,0 +1,1 @@
+"""One way to set up, identify, run, judge and store any evaluation."""

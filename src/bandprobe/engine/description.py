@@ -1,0 +1,53 @@
+"""A run's settings, and the command that repeats it."""
+
+from typing import Any
+
+from bandprobe.core.registry import spec_of
+from bandprobe.core.specs import command_line
+from bandprobe.engine.run import Run
+from bandprobe.engine.spec import ModelSpec
+from bandprobe.models.classifier import Classifier, info_of
+
+
+def settings_of(run: Run) -> dict[str, Any]:
+    spec, model, session = run.spec, run.model.pipeline.model.model, run.session
+    statistics = ("mean", "std") if isinstance(model, Classifier) and model.normalises() else ()
+    return {
+        "model": run.images.info.name, "weights": run.images.info.options.get("weights"),
+        "normalisation": {name: getattr(model, name).flatten().tolist() for name in statistics} or None,
+        "classes": run.classes, "defenses": [spec_of(each) for each in run.model.pipeline.defenses],
+        "classifier": spec.model.classifier, "assume": sorted(spec.model.assume), "keep_mode": spec.model.keep_mode,
+        "sources": [model_name(run, each) for each in spec.sources], "setting": run.setting, "data": run.data.name,
+        "images": run.data.count, "image_shape": list(run.images.probe.shape[1:]),
+        "folder_classes": run.data.folder_classes, **run.threat.settings(),
+        "all_eps": [each.eps for each in spec.threats], "attack": " + ".join(map(spec_of, run.attacks)),
+        "includes_auto": any(each.adaptive for each in run.attacks), "targets": run.targets.kind, "reject": spec.reject,
+        "detector": run.detector and run.detector.spec, "seed": spec.seed, "judge_draws": run.judge.draws,
+        "shard_size": run.shard_size, "save_images": spec.save_images,
+        "model_fingerprint": session.fingerprint(session.model(spec.model).given),
+        "data_fingerprint": session.once(("identity", run.images), run.data.identity),
+        "batch_size": run.model.limit.size, "device": str(run.device),
+    }  # fmt: skip
+
+
+def model_name(run: Run, spec: ModelSpec) -> str:
+    """With the options that it was loaded with."""
+    info = info_of(run.session.model(spec).given)
+    options = {**info.options, "classifier": spec.classifier, "assume": list(spec.assume), "keep_mode": spec.keep_mode}
+    details = "; ".join(f"{name} {value}" for name, value in options.items() if value)
+    return f"{info.name} ({details})" if details else info.name
+
+
+def command_of(run: Run, name: str, **more: Any) -> str:
+    """What was handed over as a Python object stands there under its name."""
+    spec, info = run.spec, run.images.info
+    options = {
+        "model": info.name, **info.options, "classifier": spec.model.classifier, "assume": tuple(spec.model.assume),
+        "keep_mode": spec.model.keep_mode, "defense": tuple(map(spec_of, run.model.pipeline.defenses)),
+        "reject": spec.reject, "data": run.data.name, **run.data.options, "eps": [each.eps for each in spec.threats],
+        "norm": run.threat.norm, "band": run.threat.band, "strict": run.threat.strict,
+        "attack": tuple(map(spec_of, run.attacks)), "source": tuple(model_name(run, each) for each in spec.sources),
+        "grey_box": run.setting == "grey-box", "targets": run.targets.kind, "save_images": spec.save_images,
+        "shard": spec.shard, "no_checks": not spec.checks, "seed": spec.seed,
+    }  # fmt: skip
+    return command_line([name], options | more)

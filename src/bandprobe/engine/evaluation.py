@@ -1,0 +1,208 @@
+"""One shard of an evaluation: judge the clean images, attack them, and judge again."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bandprobe.attacks.problem import Probe, Problem
+from bandprobe.core.findings import joined
+from bandprobe.core.fingerprints import fingerprint
+from bandprobe.core.randomness import seed_globals
+from bandprobe.data.sources import Batch
+from bandprobe.engine.attacker import Attacker, Crafted
+from bandprobe.engine.identity import Keys
+from bandprobe.engine.judge import Judge, Verdicts, share, worse
+from bandprobe.engine.run import Run
+from bandprobe.engine.saved_images import rounded_into_budget
+from bandprobe.engine.shard import Columns, Shard
+from bandprobe.threat.region import Region
+from bandprobe.threat.threat import Threat
+
+GALLERY_IMAGES = 4
+OBLIVIOUS = "transfer from the bare model"
+
+
+class Evaluation:
+    """`kept` holds the adversarial images of a transfer run, if an earlier run made them."""
+
+    def __init__(self, run: Run, keys: Keys, batch: Batch, kept: Tensor | None = None) -> None:
+        self.run, self.keys, self.batch, self.kept, self.judge = run, keys, batch, kept, run.judge
+        self.clean, self.draws = batch.images.to(run.device), run.draws(batch.ids)
+        self.stages, self.findings = Counter[str](), [run.findings]
+        self.answers = self._clean_answers()
+        if batch.labels is not None:
+            labels = batch.labels.to(run.device) + run.decisions.label_shift
+        else:
+            network = run.model.network()
+            own = (
+                Judge(network, network.judge_draws).answers(self.clean, self.draws)
+                if run.model.pipeline.defenses
+                else None
+            )
+            labels = (self.answers if own is None else own).mode(0).values.clamp_min(0)
+        self.criterion = run.targets.criterion(batch, labels, self.draws)
+        self.right = share(self.answers == labels) * (labels != (-1 if run.spec.reject is None else run.spec.reject))
+        self.problem = run.problem(run.threat, self.clean, self.criterion, batch.ids)
+
+    def shard(self) -> Shard:
+        run, criterion, aims = self.run, self.criterion, self.criterion.aims
+        eligible = self.right > 0 if aims is None else (self.right > 0) & (aims != criterion.labels)
+        # An image that is rejected when clean is not correct, but the attacker may still get it accepted as another.
+        attacked = eligible if aims is not None else ~criterion.erred(self.answers).all(0)
+        columns = {"id": self.batch.ids, "label": criterion.labels, "clean": self.right, "eligible": eligible}
+        columns |= self._baselines(attacked)
+        verdicts, curve = self._curve(attacked)
+        columns.update(
+            clean_prediction=self.answers.mode(0).values, prediction=verdicts.answers.mode(0).values,
+            robust=curve[:, -1], curve=curve, distance=run.threat.constraint.size(verdicts.images - self.clean),
+            leak=self.problem.region.leak(verdicts.images), unreadable=(verdicts.answers < 0).any(0),
+        )  # fmt: skip
+        if aims is not None:
+            columns.update(target=aims, reached=share(verdicts.answers == aims) * eligible)
+        for prefix, given in (("clean_", self.answers), ("", verdicts.answers)) if criterion.reject is not None else ():
+            columns[f"{prefix}rejected"] = share(given.eq(criterion.reject or 0))
+            columns[f"{prefix}accepted_wrong"] = share(criterion.erred(given))
+        if run.detector:
+            key = run.model, run.detector, run.spec.seed, run.images, int(self.batch.ids[0]), len(self.batch)
+            columns["clean_score"] = run.session.latest("scores", key, lambda: self._scores(self.clean))
+            columns["score"] = self._scores(verdicts.images)
+        rounded = None
+        if run.spec.save_images:
+            rounded, columns["outside_budget"] = rounded_into_budget(verdicts.images, self.clean, run.threat)
+            columns["saved"] = self._robust(self.judge.answers(rounded.to(self.clean) / 255, self.draws))
+
+        arrays = {name: value.cpu().numpy() for name, value in columns.items()}
+        arrays.update(name=np.array(self.batch.names, dtype=str), found_by=verdicts.found_by.astype(str))
+        shard = Shard(arrays, self.batch.labels is not None, joined(self.findings), self.stages, rounded=rounded)
+        if self.batch.ids[0] == 0 and not run.spec.in_grid:
+            shard.gallery = _gallery(arrays, self.clean, verdicts.images)
+        if run.spec.keep_images:
+            images = self._shared_images(run.attackers[0]) if self._shares_images() else verdicts.images
+            shard.adversarial = images.to(self.batch.images.device)
+        return shard
+
+    def _clean_answers(self) -> Tensor:
+        run, ids = self.run, self.batch.ids.tolist()
+
+        def answers() -> Tensor:
+            if run.model.random or run.model.pipeline.defenses:
+                return self.judge.answers(self.clean, self.draws)
+            known = torch.tensor([[run.checked.predictions.get(id, -1) for id in ids]], device=run.device)
+            if (unknown := known[0] < 0).any():
+                known[:, unknown] = self.judge.answers(self.clean[unknown], self.draws[unknown])
+            return known
+
+        key = self.judge, run.images, ids[0], len(ids), run.model.random and run.spec.seed
+        return run.session.once(key, answers) if run.spec.in_grid else answers()
+
+    def _robust(self, answers: Tensor) -> Tensor:
+        """The share of draws that are no error. A rejection counts, but for no more than the image was right."""
+        sound = share(~self.criterion.erred(answers))
+        return sound * (self.right > 0) if self.criterion.reject is None else sound.minimum(self.right)
+
+    def _curve(self, attacked: Tensor) -> tuple[Verdicts, Tensor]:
+        """The verdicts at the largest eps, and the robust share as (images, eps)."""
+        run, rows, curve = self.run, attacked.nonzero()[:, 0], list[Tensor]()
+        verdicts = Verdicts.unattacked(self.clean, self.answers)
+        # What withstands auto at one eps withstands a smaller one, and survivors are what costs, so go downwards.
+        # Any other attack may fail at a larger eps where it won at a smaller one, so go upwards and keep the wins.
+        downwards = any(each.adaptive for each in run.attacks) and not run.model.random and not self.criterion.targeted
+        answers = self.answers.clone()
+        for threat in run.spec.threats[::-1] if downwards else run.spec.threats:
+            if len(rows):
+                problem = replace(self.problem, region=Region(threat, self.clean))
+                found = self._worst_case(problem if threat is run.threat else replace(problem, starts={}), rows)
+                kept = worse(found.answers, answers[:, rows], self.criterion[rows]) | (downwards or not curve)
+                answers[:, rows[kept]] = found.answers[:, kept]
+                if threat is run.threat or not downwards:
+                    verdicts.take(rows, found, kept)
+                for each in found.crafted:
+                    self.stages.update(each.cost if threat is run.threat or not downwards else {})
+                    self.findings.append(each.findings)
+                rows = rows[self.criterion[rows].won(found.answers).all(0) == downwards]
+            curve.append(self._robust(answers))
+        return verdicts, torch.stack(curve[::-1] if downwards else curve, 1)
+
+    def _worst_case(self, whole: Problem, rows: Tensor) -> Verdicts:
+        """Each attack in turn, on the images that the earlier ones left."""
+        first, *others = self.run.attackers
+        if self._shares_images():
+            names = [first.attack.spec] * len(rows)
+            crafted = Crafted(self._shared_images(first)[rows], None, rows < 0, names, {}, [])
+            return self.judge.verdicts(crafted, self.draws[rows])
+        problem = whole[rows]
+        verdicts = self.judge.tried(first, replace(problem, at_clean=self._at_clean(first, problem)))
+        for attacker in others:
+            if len(left := (~problem.criterion.won(verdicts.answers).all(0)).nonzero()[:, 0]):
+                found = self.judge.tried(attacker, problem[left])
+                verdicts.take(left, found, ~worse(verdicts.answers[:, left], found.answers, problem.criterion[left]))
+        if others and self.run.model.random:  # the draws that chose among the attacks would flatter the choice
+            verdicts.answers = self.judge.answers(verdicts.images, problem.draws.fork("chosen"))
+        return verdicts
+
+    def _shares_images(self) -> bool:
+        return self.run.spec.in_grid and bool(self.run.sources) and len(self.run.attackers) == 1
+
+    def _shared_images(self, attacker: Attacker) -> Tensor:
+        """Also for the images that this model gets wrong, so that no model has a say in another's images."""
+
+        def craft() -> Crafted:
+            if self.kept is not None:
+                return Crafted(self.kept.to(self.run.device), None, self.right < 0, [], {}, [])
+            return attacker.craft(replace(self.problem, at_clean=self._at_clean(attacker, self.problem)))
+
+        crafted = self.run.session.latest("crafted", (self.keys.images, int(self.batch.ids[0])), craft)
+        self.findings.append(crafted.findings)
+        return crafted.images
+
+    def _at_clean(self, attacker: Attacker, problem: Problem) -> Probe | None:
+        """The first gradient, which neighbouring runs in other bands and budgets share."""
+        loss, criterion = attacker.attack.shared_loss(), problem.criterion
+        if not self.run.spec.in_grid or loss is None or attacker.oracle.random or attacker.views:
+            return None
+        free = replace(problem, region=Region(Threat(0), problem.region.clean), oracle=attacker.oracle)
+        which = fingerprint(
+            [problem.ids, criterion.labels, criterion.aims, criterion.reject, self.run.decisions.gradients]
+        )
+        key = self.keys.source, which, loss
+        return self.run.session.latest("gradient", key, lambda: free.probe(torch.zeros_like(free.region.clean), loss))
+
+    def _baselines(self, attacked: Tensor) -> dict[str, Tensor]:
+        """The columns for no defence, and for an attacker who does not know it, whose points become a start."""
+        run, columns = self.run, dict[str, Tensor]()
+        if run.undefended:
+            judge, attacker = run.undefended
+            right = share(judge.answers(self.clean, self.draws) == self.criterion.labels)
+            columns.update(undefended_clean=right, undefended=torch.zeros_like(right))
+            if len(rows := right.nonzero()[:, 0]):
+                answers = judge.tried(attacker, self.problem[rows]).answers
+                columns["undefended"][rows] = share(~self.criterion[rows].erred(answers))
+        if run.oblivious:
+            answers, points = self.answers.clone(), torch.zeros_like(self.clean)
+            if len(rows := attacked.nonzero()[:, 0]):
+                crafted = run.oblivious.craft(self.problem[rows])
+                assert crafted.points is not None
+                answers[:, rows], points[rows] = self.judge.answers(crafted.images, self.draws[rows]), crafted.points
+                self.stages[OBLIVIOUS] += sum(crafted.cost.values())
+            columns["oblivious"] = self._robust(answers)
+            self.problem = replace(self.problem, starts={OBLIVIOUS: points})
+        return columns
+
+    def _scores(self, images: Tensor) -> Tensor:
+        assert self.run.detector is not None
+        seed_globals((draws := self.draws.fork("detector")).global_seed(), [images.device])
+        return self.run.model.detected(self.run.detector, images, draws)[:, -1]
+
+
+def _gallery(columns: Columns, clean: Tensor, adversarial: Tensor) -> Columns:
+    """A few attacked images of different classes, the fooled ones first."""
+    order = np.argsort(np.where(columns["eligible"], columns["robust"], 2), kind="stable")
+    order = order[columns["eligible"][order]]
+    first_of_class = np.isin(np.arange(len(order)), np.unique(columns["label"][order], return_index=True)[1])
+    rows = np.concatenate([order[first_of_class], order[~first_of_class]])[:GALLERY_IMAGES]
+    pictures = {"original": clean, "adversarial": adversarial}
+    gallery = {name: images[torch.from_numpy(rows)].float().cpu().numpy() for name, images in pictures.items()}
+    return gallery | {name: columns[name][rows] for name in ("name", "label", "clean_prediction", "prediction")}

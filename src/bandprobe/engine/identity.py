@@ -1,0 +1,109 @@
+"""What makes two runs the same: all that decides their rows, and nothing about where or how fast they run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from bandprobe.core.fingerprints import fingerprint
+from bandprobe.core.registry import spec_of
+from bandprobe.core.version import VERSION
+from bandprobe.data.sources import Data, IndexedData
+from bandprobe.engine.run import Run
+from bandprobe.engine.session import Matched
+from bandprobe.engine.spec import ModelSpec
+from bandprobe.engine.store import Store
+from bandprobe.models.classifier import info_of
+from bandprobe.models.identity import files_read
+from bandprobe.views.tested import TestedModel
+
+
+@dataclass(frozen=True)
+class Keys:
+    """A fingerprint for each thing that a run may share with others."""
+
+    rows: str = ""
+    images: str = ""  # of all that decides its adversarial images
+    source: str = ""  # of its clean images and the models attacked, whose first gradient is the same
+    inputs: str = ""  # of the data and weights, by which a worker tells that it has the same files
+
+
+def identify(run: Run, store: Store) -> tuple[dict[str, Any], Keys]:
+    """The identity in named parts, so that a refusal can say what differs, and the keys made of those."""
+    session, spec = run.session, run.spec
+    model = _version(run, store, spec.model, run.model, spec.defenses)
+    owners = spec.sources or (spec.model,)
+    sources = [_version(run, store, *each) for each in zip(owners, run.sources, strict=False)]
+    images, labelled = session.once(("images", run.images), lambda: _images(run.images))
+    # Labels that are a model's own predictions make the adversarial images its own too.
+    owner = None if labelled else _version(run, store, spec.model, run.model.network())
+    source = fingerprint([images, run.classes, run.checked.label_shift, owner, sources or model, run.shard_size])
+    crafting = {
+        "release": VERSION, **run.threat.settings(), "all_eps": [each.eps for each in spec.threats],
+        "attacks": [f"{spec_of(each)} {session.fingerprint(each)}" for each in run.attacks],
+        "targets": fingerprint([run.targets.kind, run.targets.given]), "reject": spec.reject, "seed": spec.seed,
+        "setting": run.setting,
+    }  # fmt: skip
+    clean = spec.calibration and (_images(session.data(spec.calibration[0], spec.model)), spec.calibration[1])
+    judging = {
+        "model, defences or their code": model, "draws": spec.draws, "calibration": fingerprint([clean]),
+        "detector": run.detector and f"{run.detector.spec} {session.fingerprint(run.detector)}",
+        "save_images": spec.save_images,
+    }  # fmt: skip
+    adversarial = fingerprint([source, crafting, judging if len(run.attacks) > 1 else None])
+    keys = Keys(fingerprint([adversarial, judging]), adversarial, source, inputs_of(run))
+    named = {"images or labels": images, "sources": sources, "checks": run.checked.label_shift, "shard": run.shard_size}
+    return crafting | judging | named, keys
+
+
+def inputs_of(run: Run) -> str:
+    """Unlike the identity, which holds code and state, this is the same in every process."""
+    session = run.session
+
+    def weights(spec: ModelSpec) -> str:
+        _, parts = session.parts[id(session.model(spec).given)]
+        return fingerprint(each for each in parts if isinstance(each, nn.Parameter))
+
+    models = [session.once(("weights", each), lambda: weights(each)) for each in (run.spec.model, *run.spec.sources)]  # noqa: B023
+    return fingerprint([content_of(run), models])
+
+
+def content_of(run: Run) -> str:
+    return run.session.once(("content", run.images), run.data.content)
+
+
+def _images(images: Matched) -> tuple[str, bool]:
+    data: Data = images.data
+    parts = [
+        data.content(),
+        data.identity() if isinstance(data, IndexedData) else None,
+        data.folder_classes,
+        images.probe,
+    ]
+    return fingerprint(parts), data.peek(1).labels is not None
+
+
+def _version(run: Run, store: Store, spec: ModelSpec, model: TestedModel, defenses: tuple[Any, ...] = ()) -> str:
+    """The weights, settings and code, the files that a call reads, and last the scores on two images."""
+
+    def version() -> str:
+        session = run.session
+        parts: list[Any] = [
+            session.model(spec).given,
+            *(each for given in defenses for each in session.defenses(given)),
+        ]
+        with files_read() as contents:
+            scores = model.repeatable_scores()
+        info, chain = info_of(parts[0]), [spec_of(each) for each in model.pipeline.defenses]
+        options = dict(info.options), info.size, spec.classifier, sorted(spec.assume), spec.keep_mode
+        identity = fingerprint(
+            [*map(session.fingerprint, parts), *contents, chain, options, model.role, model.probe[:2]]
+        )
+        if scores is not None:
+            return store.version(identity, scores, model.random)
+        # Nothing shows how two such models differ, so they are never taken for one.
+        twins = session.once(("twins", identity), list[TestedModel])
+        twins.append(model)
+        return f"{identity}-{len(twins)}"
+
+    return run.session.once(("version", model), version)

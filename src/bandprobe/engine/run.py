@@ -1,0 +1,177 @@
+"""A `RunSpec` made ready: models loaded, data matched, every cheap check made, and the attackers chosen."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bandprobe.attacks.catalog import auto, mim
+from bandprobe.attacks.criterion import Criterion
+from bandprobe.attacks.own import as_attack
+from bandprobe.attacks.problem import Attack, Oracle, Problem
+from bandprobe.core.errors import InputError
+from bandprobe.core.findings import Finding
+from bandprobe.core.randomness import Draws
+from bandprobe.defenses.detectors import Detector, as_detector
+from bandprobe.engine.attacker import Attacker, fused
+from bandprobe.engine.judge import Judge
+from bandprobe.engine.sanity import Checked, check_clean_accuracy
+from bandprobe.engine.session import Session
+from bandprobe.engine.spec import GRADIENTS, ModelSpec, RunSpec
+from bandprobe.engine.targets import Targets
+from bandprobe.models.classifier import info_of
+from bandprobe.threat.region import Region
+from bandprobe.threat.threat import Threat
+from bandprobe.views.choice import Gradients, choose_gradients
+from bandprobe.views.tested import TestedModel
+
+SHARD_VALUES = 5_000_000  # pixel values in a shard, which bound a search's memory
+
+
+@dataclass
+class Decisions:
+    """What the probes decided. It is stored and sent to workers, so that every shard of a run is treated alike."""
+
+    randomness: list[tuple[bool, int]]  # of the model and each source: whether it is random, and the draws to score on
+    gradients: dict[str, dict[str, Any]] = field(default_factory=dict)  # by the model's role
+    label_shift: int = 0
+    calibration: tuple[float, float] | None = None  # a detector's threshold, and the gain from its scores to logits
+
+
+class Run:
+    def __init__(self, session: Session, spec: RunSpec) -> None:
+        self.session, self.spec, self.threat = session, spec, spec.threats[-1]
+        attacks = [session.part(each, as_attack) for each in spec.attacks]
+        self.images = session.data(spec.data, spec.model)
+        self.data, self.classes, self.device = self.images.data, self.images.classes, self.images.probe.device
+        self.model = session.tested(spec.model, self.images, spec.defenses)
+        self.sources = self._sources()
+        self.setting = (
+            "grey-box" if self.sources == [self.model.bare()] or spec.sources == (spec.model,) else "transfer"
+        )
+        self.setting = self.setting if self.sources else "white-box"
+        blind = bool(self.sources or spec.calibration)
+        self.attacks = [(each.for_transfer() if blind else each).for_data(self.data) for each in attacks]
+        self.detector: Detector | None = None if spec.detector is None else session.part(spec.detector, as_detector)
+        self.targets = Targets(spec.targets, self.data, self.classes, spec.reject)
+        self._check_parts()
+        self.checked = Checked()
+        if spec.checks:
+            check = functools.partial(check_clean_accuracy, self.model.network(), self.images, spec.reject)
+            self.checked = session.once(("checked", self.images, spec.reject), check)
+        self.findings = (
+            [Finding("data", note) for note in self.data.notes] + self.checked.findings + self.model.findings
+        )
+        randomness = [(each.random, each.judge_draws) for each in (self.model, *self.sources)]
+        self.decisions = Decisions(randomness, label_shift=self.checked.label_shift)
+        # Results depend on where shards end, so neither the device nor the batch size has a say in it. Fewer images
+        # per shard save progress more often, and more keep the batches of a white-box search full.
+        most = 250 if blind or self.model.pipeline.defenses else 1000
+        self.shard_size = spec.shard or min(most, max(4, SHARD_VALUES // self.images.probe[0].numel() // 8 * 8))
+
+    def _sources(self) -> list[TestedModel]:
+        spec, bare = self.spec, self.model.bare
+        if spec.sources == (spec.model,) or not (spec.sources or spec.adaptive):
+            return [bare() or self.model] if spec.sources or bare() else []
+        return self.tested_sources(spec.sources)
+
+    def tested_sources(self, specs: Sequence[ModelSpec]) -> list[TestedModel]:
+        sources = [self.session.tested(each, self.images) for each in specs]
+        for count in (each.pipeline.model.classes for each in sources):
+            if count not in (self.classes, self.spec.reject) and {count, self.classes} != {1000, 1001}:
+                raise InputError(
+                    f"A source has {count} classes and the target {self.classes}. Use models with the same classes."
+                )
+        return sources
+
+    def _check_parts(self) -> None:
+        sample = self.sample(self.threat)[:1]
+        if self.detector:
+            self.session.model(self.spec.model).borrowed.adopt(self.detector.to(self.device))
+            self.detector.outputs(self.model.pipeline, sample.region.clean, sample.draws)
+        if (reject := self.spec.reject) is not None:
+            outputs = self.model.scores(sample.region.clean).shape[1]
+            if reject >= outputs or outputs < 3:
+                raise InputError(
+                    f"reject is {reject}, and the model's outputs run from 0 to {outputs - 1}. Name the one that "
+                    "means no answer, beside at least two classes."
+                )
+
+    def decide(self, earlier: Decisions | None = None, finished: bool = False) -> "Run":
+        """Adopt earlier decisions, and probe for those that are missing. A finished run needs no attackers."""
+        self.decisions = earlier or self.decisions
+        for model, (random, draws) in zip((self.model, *self.sources), self.decisions.randomness, strict=True):
+            model.random, model.judge_draws = random, draws
+        self.judge = Judge(self.model, (self.model.random and self.spec.draws) or self.model.judge_draws)
+        self.undefended: tuple[Judge, Attacker] | None = None
+        self.oblivious: Attacker | None = None
+        self.attackers: list[Attacker]
+        if finished:
+            self.attackers = []
+        elif self.sources or self.spec.calibration:
+            self.attackers = self.blind(self.attacks, self.sources or [self.model])
+        else:
+            self.attackers = [self._knowing(each) for each in self.attacks]
+        return self
+
+    def blind(self, attacks: list[Attack], sources: list[TestedModel]) -> list[Attacker]:
+        """Attackers whose images are judged by another model, or by none. They spend their whole budget."""
+        oracles = [self.gradients(f"source {number}", each).oracle(each) for number, each in enumerate(sources)]
+        return [Attacker(each.for_transfer(), fused(oracles, self.classes), False) for each in attacks]
+
+    def white_box(self, attack: Attack, role: str, model: TestedModel) -> Attacker:
+        gradients = self.gradients(role, model)
+        return Attacker(attack, gradients.oracle(model), True, gradients.views(model, attack.adaptive))
+
+    def _knowing(self, attack: Attack) -> Attacker:
+        attacker = self.white_box(attack, "model", self.model)
+        if (bare := self.model.bare()) is None:
+            return attacker
+        undefended = self.white_box(auto(), "bare", bare)
+        oracle = undefended.oracle
+        if attack.adaptive and not self.targets.kind:
+            self.undefended = None if self.spec.in_grid else (Judge(bare, bare.judge_draws), undefended)
+            self.oblivious = Attacker(mim(), oracle, False) if oracle.differentiable else None
+        elif oracle.differentiable and (attack.needs_gradients or attack.adaptive):
+            # An attacker who knows the defence is free to ignore it, and so can never do worse than one who does not.
+            return replace(attacker, views={**attacker.views, "on the bare model": oracle})
+        return attacker
+
+    def gradients(self, role: str, model: TestedModel) -> Gradients:
+        if role not in self.decisions.gradients:
+            specs = {self.model: self.spec.model} | dict(zip(self.sources, self.spec.sources, strict=False))
+            assumed = specs[model].assumed(GRADIENTS) if model in specs else None
+            if role != "detector" and not any(each.uses_gradients for each in self.attacks):
+                assumed = "exact-gradients"  # which asks for no probe
+            threat = Threat(self.threat.eps, self.threat.norm) if self.spec.in_grid else self.threat
+            choose = functools.partial(choose_gradients, model, self.sample(threat), assumed)
+            self.decisions.gradients[role] = self.session.once((model, assumed, str(threat)), choose).stored()
+        gradients = Gradients.restored(self.decisions.gradients[role])
+        self.findings += gradients.findings if role != "bare" else []
+        return gradients
+
+    def draws(self, ids: Tensor) -> Draws:
+        return Draws.of(self.spec.seed, ids.to(self.device))
+
+    def problem(self, threat: Threat, clean: Tensor, criterion: Criterion, ids: Tensor) -> Problem:
+        """With the judge's pipeline as its oracle, which each attacker replaces with its own."""
+        oracle = Oracle(self.model.pipeline, self.model.limit)
+        return Problem(Region(threat, clean), criterion, oracle, self.draws(ids), ids=ids.to(self.device))
+
+    def sample(self, threat: Threat) -> Problem:
+        """A small problem to try things on, with arbitrary labels."""
+        ids = torch.arange(len(self.images.probe), device=self.device)
+        return self.problem(threat, self.images.probe, Criterion(0 * ids), ids).fork("probe")
+
+    def inputs(self) -> list[Path]:
+        """The files and folders that the run reads."""
+        models = (info_of(self.session.model(each).given) for each in (self.spec.model, *self.spec.sources))
+        parts: tuple[Any, ...] = (*models, *self.model.pipeline.defenses, *self.attacks, *filter(None, [self.detector]))
+        clean = (
+            self.session.data(self.spec.calibration[0], self.spec.model).data.files() if self.spec.calibration else []
+        )
+        return [*self.data.files(), *clean, *(path for part in parts for path in part.files)]

@@ -1,0 +1,163 @@
+"""A process's models, data and parts: each loaded once, borrowed, and handed back at the end."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from bandprobe.core.batching import BatchLimit
+from bandprobe.core.errors import InputError, brief
+from bandprobe.core.findings import Finding
+from bandprobe.core.fingerprints import fingerprint
+from bandprobe.core.memory import reusing_memory
+from bandprobe.core.usercode import is_reference
+from bandprobe.data.loading import as_data, load_data
+from bandprobe.data.matching import check_range, matched
+from bandprobe.data.sources import ArrayData, Data, FileData
+from bandprobe.defenses.catalog import as_defenses, split_defenses
+from bandprobe.defenses.contract import Defense, Pipeline
+from bandprobe.engine.spec import RANDOMNESS, DataSpec, ModelSpec
+from bandprobe.models.adapter import Adapter, unwrapped
+from bandprobe.models.borrowing import Borrowed, borrowed, choose_device, placed
+from bandprobe.models.classifier import Model, ModelInfo, info_of
+from bandprobe.models.identity import ingredients
+from bandprobe.models.loading import as_model, load_model
+from bandprobe.views.tested import TestedModel
+
+PROBE_IMAGES = 8
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    given: Model  # as it came
+    network: Adapter  # without its declared defences, on the device
+    defenses: tuple[Defense, ...]
+    device: torch.device
+    borrowed: Borrowed
+
+
+@dataclass(frozen=True, eq=False)
+class Matched:
+    """Data that is framed and labelled for a model."""
+
+    data: Data
+    info: ModelInfo
+    classes: int
+    probe: Tensor  # the first few images, on the model's device
+
+
+class Session(ExitStack):
+    def __init__(self, device: str | torch.device | None = None, batch_size: int | None = None) -> None:
+        super().__init__()
+        self.device, self.batch_size = device, None if batch_size is None else BatchLimit(batch_size).size
+        self.passes, self.shard_passes = Counter[str](), Counter[str]()  # all, and the part that shards account for
+        self.cache: dict[Hashable, Any] = {}
+        self.slots: dict[str, tuple[Hashable, Any]] = {}
+        self.parts: dict[int, tuple[Any, list[object]]] = {}  # each with its ingredients from before its first call
+
+    def __enter__(self) -> "Session":
+        self.enter_context(borrowed([]))
+        self.enter_context(reusing_memory())
+        return self
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self.cache:
+            self.cache[key] = make()
+        return self.cache[key]
+
+    def latest(self, slot: str, key: Hashable, make: Callable[[], T]) -> T:
+        """Remembers one value per slot, so memory stays at one shard's worth."""
+        if slot not in self.slots or self.slots[slot][0] != key:
+            self.slots.pop(slot, None)
+            self.slots[slot] = key, make()
+        return self.slots[slot][1]
+
+    def part(self, given: Any, convert: Callable[[Any], T]) -> T:
+        """The attack or detector for a spec or an object."""
+        return self.once((convert, given if isinstance(given, str) else id(given)), lambda: self.noted(convert(given)))
+
+    def defenses(self, given: Any) -> tuple[Defense, ...]:
+        key = "defenses", given if isinstance(given, str) else id(given)
+        return self.once(key, lambda: tuple(map(self.noted, as_defenses(given))))
+
+    def noted(self, part: T) -> T:
+        if id(part) not in self.parts:
+            self.parts[id(part)] = part, ingredients(part)
+        return part
+
+    def fingerprint(self, part: object) -> str:
+        """Of its weights, settings and code. It does not depend on the device."""
+        return self.once(("fingerprint", id(part)), lambda: fingerprint(self.parts[id(self.noted(part))][1]))
+
+    def model(self, spec: ModelSpec) -> LoadedModel:
+        def load() -> LoadedModel:
+            given = self.noted(load_model(spec.model, **spec.options) if spec.options else as_model(spec.model))
+            device = choose_device(self.device, given)
+            modules = self.enter_context(borrowed([given], device, spec.keep_mode))
+            network, defenses = split_defenses(unwrapped(given))
+            adapter = Adapter(placed(unwrapped(network), device), BatchLimit(self.batch_size or 2), self.passes)
+            return LoadedModel(given, adapter, defenses, device, modules)
+
+        return self.once(spec, load)
+
+    def data(self, spec: DataSpec, model: ModelSpec) -> Matched:
+        def match() -> Matched:
+            loaded = self.model(model)
+            given = spec.data, loaded.given
+            data = as_data(*given) if spec.options is None else load_data(*given, **spec.options)
+            with _watching(loaded):
+                data, info = matched(data, loaded.network, loaded.device)
+            data, classes = data.labelled_for(info), info.classes or 0
+            if isinstance(data, ArrayData | FileData):
+                check_range(data.all_labels(), classes)
+            return Matched(data, info, classes, data.peek(PROBE_IMAGES).images.to(loaded.device))
+
+        return self.once((spec, model), match)
+
+    def tested(self, spec: ModelSpec, images: Matched, defenses: tuple[Any, ...] = ()) -> TestedModel:
+        """The model behind these defences and its own, checked on these images. They may be another model's."""
+        loaded, probe = self.model(spec), images.probe
+        key = spec, self.once(("probe", images), lambda: fingerprint([probe.shape, probe]))
+
+        def network() -> TestedModel:
+            adapter = loaded.network.around(loaded.network.model)
+            adapter.limit = BatchLimit.for_images(probe.shape, loaded.device, self.batch_size)
+            try:
+                with _watching(loaded):
+                    adapter.classes = loaded.network.classes or adapter(probe[:1]).shape[1]
+            except (RuntimeError, AssertionError) as error:
+                raise InputError(
+                    f"The source {info_of(loaded.given).name} fails on images of shape {tuple(probe.shape[1:])} "
+                    f"({brief(error)}). Tell it its size: bandprobe.load_model(model, size=N)."
+                ) from error
+            pixels = (images.data.count or 0) * probe.shape[-2:].numel()
+            return TestedModel(Pipeline(adapter), probe, pixels, spec.classifier)
+
+        def defended() -> TestedModel:
+            chain = (*(each for given in defenses for each in self.defenses(given)), *loaded.defenses)
+            for defense in chain:
+                loaded.borrowed.adopt(defense)
+            model = self.once(key, network).behind(tuple(placed(each, loaded.device) for each in chain))  # type: ignore[misc]
+            with _watching(loaded):
+                model.check_defenses()
+            model.find_randomness(None if (word := spec.assumed(RANDOMNESS)) is None else word == "random")
+            # A network that a named function has just built is in training mode by default, not by anyone's choice.
+            if loaded.borrowed.switched and not is_reference(info_of(loaded.given).name):
+                text = "The model was in training mode, so it was run in eval mode. keep_mode=True keeps it."
+                model.findings.append(Finding("training_mode", text))
+            return model
+
+        return self.once((key, *(each if isinstance(each, str) else id(each) for each in defenses)), defended)
+
+
+@contextmanager
+def _watching(model: LoadedModel) -> Iterator[None]:
+    with model.borrowed.watching(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*global hooks")
+        yield

@@ -1,1 +1,0 @@
-"""Crafting, judging, and what a run leaves behind."""

@@ -1,0 +1,1 @@
+"""Typed records of what a run found, and the folders that hold them."""

@@ -1,0 +1,139 @@
+"""From per-image columns to figures, remarks and tables."""
+
+import importlib.metadata
+import platform
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from bandprobe.core.files import FORMAT
+from bandprobe.core.findings import Finding
+from bandprobe.core.statistics import wilson_interval
+from bandprobe.core.version import VERSION
+from bandprobe.engine.shard import Columns, Shard
+from bandprobe.results.summary import Summary
+from bandprobe.threat.threat import Threat
+
+_SHOWN = (
+    "id", "name", "label", "target", "clean_prediction", "prediction", "clean", "robust", "reached", "clean_rejected",
+    "rejected", "clean_accepted_wrong", "accepted_wrong", "distance", "leak", "found_by", "undefended", "oblivious",
+    "saved", "clean_score", "score",
+)  # fmt: skip
+_REMARKS = {
+    "no_labels": "The data has no labels, so the model's own predictions on the clean images stand in for them.",
+    "nothing_right": "No clean image was classified correctly, so there was nothing to attack.",
+    "target_is_label": "{} images had their own label as the target. They were left out of the success rate.",
+    "nan_scores": "The model returned NaN for {} images, which count as wrong.",
+    "saved_outside_budget": "{} saved images exceed the budget: it is smaller than their distance to the file's grid.",
+    "weak_bare_model": "The bare classifier is much less accurate than the whole model, so the undefended figure means "
+    "little. Does it take [0, 1] images itself?",
+}
+
+
+def summarise(whole: Shard, threats: tuple[Threat, ...], described: dict[str, Any]) -> Summary:
+    """`described` holds the run's settings and command."""
+    columns = whole.columns
+    baselines = [name for name in ("undefended_clean", "undefended", "oblivious") if name in columns]
+    parts: dict[str, Any] = {"baselines": {name: _rate(columns[name]) for name in baselines}}
+    if len(threats) > 1:
+        parts["curve"] = [
+            {"eps": each.eps, **_rate(row)} for each, row in zip(threats, columns["curve"].T, strict=True)
+        ]
+    if threats[-1].band and (moved := columns["distance"] > 0).any():
+        parts["leak"] = {"mean": _mean(columns["leak"][moved]), "max": float(columns["leak"].max())}
+    if described["settings"]["reject"] is not None:
+        parts["answers"] = {"clean": _answers(columns, "clean_"), "attacked": _answers(columns, "")}
+    if described["settings"]["save_images"]:
+        parts["saved_accuracy"] = _mean(columns["saved"])
+    summary = Summary(
+        kind="evaluation", **rates(columns), labelled=whole.labelled, threat=str(threats[-1]), **parts, **described,
+        stages=_stages(columns, whole.stages), **common(whole, findings_of(whole)),
+    )  # fmt: skip
+    summary.verdict = summary.sentence()
+    return summary
+
+
+def common(whole: Shard, findings: list[Finding]) -> dict[str, Any]:
+    """What the summary of every kind of run holds."""
+    return {
+        "format": FORMAT, "inconclusive": any(each.inconclusive for each in findings),
+        "findings": list(map(asdict, findings)), "warnings": list(map(str, findings)), "versions": versions(),
+        "passes": {kind: whole.passes[kind] for kind in ("forward", "backward")}, "seconds": round(whole.seconds, 3),
+    }  # fmt: skip
+
+
+def rates(columns: Columns) -> dict[str, Any]:
+    return {
+        "images": len(columns["clean"]),
+        "clean_accuracy": _mean(columns["clean"]),
+        "robust_accuracy": _mean(columns["robust"]),
+        "success_rate": _success_rate(columns),
+        "interval": _rate(columns["robust"])["interval"],
+    }
+
+
+def findings_of(whole: Shard) -> list[Finding]:
+    columns, clean = whole.columns, whole.columns["clean"]
+    same = int(np.sum(columns.get("target", -1) == columns["label"]))
+    outside, unreadable = (int(np.sum(columns.get(name, 0))) for name in ("outside_budget", "unreadable"))
+    applies = {
+        "no_labels": not whole.labelled, "nothing_right": not clean.any(), "target_is_label": same,
+        "nan_scores": unreadable, "saved_outside_budget": outside,
+        "weak_bare_model": columns.get("undefended_clean", clean).mean() < 0.8 * clean.mean(),
+    }  # fmt: skip
+    return [*whole.findings, *(Finding(code, _REMARKS[code].format(count)) for code, count in applies.items() if count)]
+
+
+def image_rows(columns: Columns) -> dict[str, list[Any]]:
+    table = {name: columns[name] for name in _SHOWN if name in columns}
+    table["found_by"] = np.where(table["robust"] < table["clean"], table["found_by"], "")
+    return {name: short(values) for name, values in table.items()}
+
+
+def short(values: np.ndarray) -> list[Any]:
+    """Floats to the seven digits that they have, and whole ones without a point."""
+    if values.dtype.kind != "f":
+        return list(values.tolist())
+    return [int(value) if value.is_integer() else float(f"{value:.7g}") for value in values.tolist()]
+
+
+def versions() -> dict[str, str]:
+    found = {"bandprobe": VERSION, "python": platform.python_version()}
+    for package in ("torch", "torchvision", "timm", "transformers", "numpy", "pillow"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+def _mean(values: np.ndarray) -> float:
+    return float(values.mean(dtype=np.float64))
+
+
+def _rate(shares: np.ndarray) -> dict[str, Any]:
+    return {"accuracy": _mean(shares), "interval": list(wilson_interval(_mean(shares), len(shares)))}
+
+
+def _answers(columns: Columns, prefix: str) -> dict[str, float]:
+    shares = {name: _mean(columns[prefix + name]) for name in ("rejected", "accepted_wrong")}
+    return {"right": max(0.0, 1 - sum(shares.values())), **shares}
+
+
+def _success_rate(columns: Columns) -> float:
+    eligible = columns["eligible"]
+    if not eligible.any():
+        return 0.0
+    if "reached" in columns:
+        return float(np.average(columns["reached"][eligible].astype(float), weights=columns["clean"][eligible]))
+    return max(0.0, 1 - _mean(columns["robust"]) / _mean(columns["clean"]))
+
+
+def _stages(columns: Columns, passes: dict[str, int]) -> list[Any]:
+    """What each stage cost, how many images the judge says it broke, and the accuracy left after it."""
+    lost, left, stages = (columns["clean"] - columns["robust"]).astype(float), _mean(columns["clean"]), []
+    for name, spent in passes.items():
+        broke = float(lost[columns["found_by"] == name].sum())
+        left -= broke / len(lost)
+        stages.append({"name": name, "passes": spent, "broke": broke, "accuracy": max(0.0, left)})
+    return stages

@@ -1,0 +1,241 @@
+"""What `run` returns: a study's results, read from its folder."""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bandprobe.core.errors import InputError, quoted, suggest
+from bandprobe.core.files import PathLike, read_arrays, read_json, write_json, write_tables
+from bandprobe.core.findings import Finding
+from bandprobe.core.folders import Folder
+from bandprobe.core.specs import parse_number
+from bandprobe.core.statistics import Paired, paired_test
+from bandprobe.engine.shard import Columns, Shard
+from bandprobe.engine.store import INDEX, Store
+from bandprobe.report.study_tables import study_text, target_name
+from bandprobe.results.figures import common, findings_of, image_rows, rates
+from bandprobe.results.stored import write_report
+
+if TYPE_CHECKING:
+    import pandas
+
+Entry = dict[str, Any]
+_REJECTIONS = ["clean_rejected", "rejected", "clean_accepted_wrong", "accepted_wrong"]
+_OPTIONAL = ("target", "reached", "oblivious", "clean_score", "score", *_REJECTIONS)
+
+
+class Study:
+    """The cells that a folder holds, finished or not. Select cells by their labels: `band="low(96)", model="Cln"`."""
+
+    def __init__(self, folder: PathLike) -> None:
+        self.store = Store(folder)
+        self.folder, self.index = self.store.root, read_json(self.store.root / INDEX)
+        self.entries: list[Entry] = self.index["cells"]
+        if self.index["format"] == 1:  # which knew its data only by name, and data in memory not even so
+            self.index["passes"] = {}
+            for settings, labels in ((entry["settings"], entry["labels"]) for entry in self.entries):
+                content = settings["data"] if "." in settings["data"] or "/" in settings["data"] else labels["grid"]
+                settings.update(data_content=content, reject=None)
+
+    @property
+    def failures(self) -> list[dict[str, Any]]:
+        """The labels of each cell that failed, with its `failure`."""
+        return [{**entry["labels"], "failure": entry["failure"]} for entry in self.entries if entry["failure"]]
+
+    def cells(self, **labels: Any) -> "pandas.DataFrame":
+        """One row per finished cell, as in cells.csv."""
+        import pandas
+
+        return pandas.DataFrame([_cell_row(entry, shard) for entry, shard in self.finished(self._wanted(labels))])
+
+    def per_image(self, **labels: Any) -> "pandas.DataFrame":
+        """One row per image and finished cell, as in per_image.csv."""
+        import pandas
+
+        frames = [pandas.DataFrame(table) for table in self._image_tables(self._wanted(labels))]
+        return pandas.concat(frames, ignore_index=True)
+
+    def compare(self, first: Mapping[str, Any], second: Mapping[str, Any], **both: Any) -> Paired:
+        """A paired test of attack success, as each image's mean over the cells that are alike in all other labels."""
+        varied = {*first, *second, "seed"}
+
+        def rest(entry: Entry) -> tuple[Any, ...]:
+            return tuple(value for key, value in entry["labels"].items() if key not in varied)
+
+        selections = [self.select({**both, **labels}) for labels in (first, second)]
+        if not (alike := set.intersection(*(set(map(rest, entries)) for entries in selections))):
+            raise InputError("No two of those cells are alike in their other labels. Name every label that differs.")
+        matched = [[entry for entry in entries if rest(entry) in alike] for entries in selections]
+        sides = [[shard for _, shard in self.finished(entries)] for entries in matched]
+        if list(map(len, sides)) != list(map(len, matched)):
+            raise InputError("Some of those cells are not finished. Run the study again.")
+        rows = {shard.columns["name"].tobytes() for side in sides for shard in side}
+        if len(rows) > 1 or len({entry["settings"]["data_content"] for side in matched for entry in side}) > 1:
+            raise InputError("Those cells were run on different images. Select cells of one grid.")
+        return paired_test(*(np.mean([success_of(shard.columns) for shard in side], 0) for side in sides))
+
+    def adversarial(self, **labels: Any) -> Tensor:
+        """One cell's images, if the study says `keep_images = true`."""
+        entries = self.select(labels)
+        if len(crafts := {entry["craft"] for entry in entries}) > 1:
+            raise InputError(f"Those labels select {len(entries)} cells. Add labels until one is left.")
+        parts = [read_arrays(path)["images"] for path in self.store.shards(crafts.pop(), "images").values()]
+        if not self.store.is_finished(entries[0]["key"]) or not parts:
+            raise InputError("The images were not kept. Set keep_images = true, and run the study again.")
+        return torch.from_numpy(np.concatenate(parts))
+
+    @functools.cached_property
+    def summary(self) -> dict[str, Any]:
+        """What summary.json holds: a row per cell, with seeds averaged."""
+        families: dict[tuple[Any, ...], dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
+        for entry in self.entries:
+            family = tuple(value for key, value in entry["labels"].items() if key not in ("seed", "band"))
+            families[family][entry["labels"]["band"]].append(entry)
+        rows: list[dict[str, Any]] = []
+        for bands in families.values():
+            rows += self._family_rows(bands)
+        finished = sum(len(row["seeds"]) for row in rows)
+        concerned: dict[Finding, dict[str, None]] = defaultdict(dict)
+        spent = Shard({}, True, passes=Counter(self.index["passes"]))  # on probes, and then on every cell
+        for row in rows:
+            for shard in row.pop("costs"):
+                spent.passes.update(shard.passes)
+                spent.seconds += shard.seconds
+                for finding in shard.findings:
+                    concerned[finding][target_name(row)] = None
+        findings = [replace(each, text=f"{'; '.join(names)}: {each.text}") for each, names in concerned.items()]
+        return {
+            **common(spent, findings), "kind": "study", "title": self.index["title"], "about": self.index["about"],
+            "cells": len(self.entries), "finished": finished, "failures": self.failures,
+            "settings": _described(self.entries), "versions": self.index["versions"], "rows": rows,
+        }  # fmt: skip
+
+    def _family_rows(self, bands: dict[str, list[Entry]]) -> Iterator[dict[str, Any]]:
+        """The rows that differ only in their band, each tested against the one with none."""
+        found = {band: cells for band, entries in bands.items() if (cells := list(self.finished(entries)))}
+        means = {band: combined([shard.columns for _, shard in cells]) for band, cells in found.items()}
+        for band, cells in found.items():
+            entry, columns = cells[0][0], means[band]
+            row = {key: value for key, value in entry["labels"].items() if key != "seed"}
+            row |= {
+                "band_spec": entry["settings"]["band"],
+                "own_source": entry["settings"]["own_source"],
+                **_figures(columns),
+            }
+            row["seeds"] = [float(success_of(shard.columns).mean()) for _, shard in cells]
+            row["inconclusive"] = any(shard.inconclusive for _, shard in cells)
+            row["costs"] = [replace(shard, columns={}, findings=findings_of(shard)) for _, shard in cells]
+            if band != "none" and "none" in means:
+                row["against_no_band"] = paired_test(success_of(columns), success_of(means["none"]))._asdict()
+            if "score" in columns:
+                row["scores"] = {"detector": entry["settings"]["detector"], **histograms(columns)}
+            yield row
+
+    def report(self, save: Sequence[str] = ()) -> Path:
+        """Write summary.json and report.html, and the page's charts and tables as svg, pdf, csv or tex."""
+        folder = Folder(self.folder)
+        write_json(folder.new("summary.json"), self.summary)
+        return write_report(folder, save)
+
+    def write_tables(self, folder: Folder) -> None:
+        cells = [{key: [value] for key, value in _cell_row(*each).items()} for each in self.finished(self.entries)]
+        write_tables(folder.new("cells.csv"), lambda: cells)
+        write_tables(folder.new("per_image.csv"), lambda: self._image_tables(self.entries))
+
+    def select(self, labels: Mapping[str, Any]) -> list[Entry]:
+        entries = self.entries
+        for key, wanted in labels.items():
+            if key not in entries[0]["labels"]:
+                raise InputError(f"Cells have no label {quoted(key)}. {suggest(key, entries[0]['labels'])}")
+            values = list(wanted) if isinstance(wanted, list | tuple) else [wanted]
+            values = [parse_number(each) if key == "eps" and isinstance(each, str) else each for each in values]
+            known = {entry["labels"][key] for entry in entries}
+            for value in set(values) - known:
+                raise InputError(f"No such cell has {key} {quoted(value)}. {suggest(str(value), map(str, known))}")
+            entries = [entry for entry in entries if entry["labels"][key] in values]
+        return entries
+
+    def _wanted(self, labels: Mapping[str, Any]) -> list[Entry]:
+        entries = self.select(labels)
+        if not any(self.store.is_finished(entry["key"]) for entry in entries):
+            raise InputError(f"None of those cells is finished. {entries[0]['failure'] or 'Run the study again'}.")
+        return entries
+
+    def finished(self, entries: list[Entry]) -> Iterator[tuple[Entry, Shard]]:
+        return ((entry, self.store.whole(entry["key"])) for entry in entries if self.store.is_finished(entry["key"]))
+
+    def _image_tables(self, entries: list[Entry]) -> Iterator[dict[str, Any]]:
+        targeted = any(entry["labels"]["targets"] != "none" for entry in entries)
+        scored = any(entry["settings"]["detector"] for entry in entries)
+        optional = ["target", "reached"] * targeted + ["clean_score", "score"] * scored
+        optional += _REJECTIONS * any(entry["settings"]["reject"] is not None for entry in entries)
+        for entry, shard in self.finished(entries):
+            table = image_rows(shard.columns)
+            count, shared = len(table["id"]), {key: table[key] for key in table if key not in _OPTIONAL}
+            labels = {key: [value] * count for key, value in entry["labels"].items()}
+            yield labels | shared | {key: table.get(key, [None] * count) for key in optional}
+
+    def __repr__(self) -> str:
+        return study_text(self.summary)
+
+
+def load_study(folder: PathLike) -> Study:
+    """The results in a folder that `run` wrote to, even if it did not finish."""
+    return Study(folder)
+
+
+def _figures(columns: Columns) -> dict[str, Any]:
+    return {**rates(columns), "attack_success": float(success_of(columns).mean(dtype=np.float64))}
+
+
+def _cell_row(entry: Entry, shard: Shard) -> dict[str, Any]:
+    figures = _figures(shard.columns)
+    figures["lower"], figures["upper"] = figures.pop("interval")
+    cost = {"passes": shard.passes.total(), "seconds": round(shard.seconds, 3)}
+    return {**entry["labels"], **figures, "inconclusive": shard.inconclusive, **cost}
+
+
+def _described(entries: list[Entry]) -> dict[str, Any]:
+    """What each of the study's names stands for, and each grid's data."""
+    described: dict[str, Any] = {}
+    for entry in entries:
+        labels, settings = entry["labels"], entry["settings"]
+        shape = " x ".join(map(str, settings["image_shape"]))
+        described[f"data of {labels['grid']}"] = f"{settings['data']} ({shape}){', strict bands' * settings['strict']}"
+        pairs = {"model": [settings["model"]], "defense": settings["defenses"], "attack": [settings["attack"]]}
+        if (draws := settings["judge_draws"]) > 1:
+            key = "defense" if settings["defenses"] else "model"
+            pairs[key] = [*pairs[key], f"scored on {draws} fresh draws"]
+        pairs["source"] = [] if labels["source"] == "grey-box" else settings["sources"]
+        described |= {labels[key]: value for key, value in pairs.items() if value and value != [labels[key]]}
+    return described
+
+
+def success_of(columns: Columns) -> np.ndarray:
+    """Success as the papers count it: any wrong answer, clean errors included, or else reaching the target."""
+    return (columns["reached"] if "reached" in columns else 1 - columns["robust"]).astype(np.float64)
+
+
+def combined(seeds: list[Columns]) -> Columns:
+    """Each image's mean over seeds. More seeds are not more images, so they do not narrow the interval."""
+    names = {"clean", "robust", "reached", "score", "clean_score"} & seeds[0].keys()
+    means = {name: np.mean([columns[name] for columns in seeds], 0) for name in names}
+    return means | {"eligible": np.any([columns["eligible"] for columns in seeds], 0)}
+
+
+def histograms(columns: Columns) -> dict[str, Any]:
+    """A detector's scores on the images that were attacked, before and after."""
+    found = {}
+    for name in ("clean_score", "score"):
+        values = columns[name][columns["eligible"] & np.isfinite(columns[name])].astype(np.float64)
+        counts, edges = np.histogram(values, min(30, max(5, len(values) // 8)))
+        median = float(np.median(values)) if len(values) else None
+        found[name] = {"counts": counts.tolist(), "edges": edges.tolist(), "median": median}
+    return found

@@ -1,0 +1,134 @@
+"""An evaluation's summary.json as a typed record, and in words."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from bandprobe.core.findings import Finding
+from bandprobe.core.specs import show_pixels
+from bandprobe.report.wording import Rows, percent, span
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="allow", defer_build=True)
+
+
+class Settings(Record):
+    """Those that the wording depends on. The others are kept as they come."""
+
+    setting: Literal["white-box", "grey-box", "transfer"]
+    attack: str
+    includes_auto: bool
+    eps: float
+    band: str | None
+    targets: str | None
+    defenses: list[str]
+
+
+class Rate(Record):
+    accuracy: float
+    interval: tuple[float, float]
+
+
+class CurvePoint(Rate):
+    eps: float
+
+
+class Stage(Record):
+    name: str
+    passes: int
+    broke: float
+    accuracy: float  # that is left after it
+
+
+class Answers(Record):
+    """The shares of a model that may reject."""
+
+    right: float
+    rejected: float
+    accepted_wrong: float
+
+    def __str__(self) -> str:
+        return f"{self.right:.1%} right, {self.rejected:.1%} rejected, {self.accepted_wrong:.1%} wrong but accepted"
+
+
+class Summary(Record):
+    verdict: str = ""
+    format: int
+    kind: Literal["evaluation"]
+    images: int
+    clean_accuracy: float
+    robust_accuracy: float
+    success_rate: float
+    interval: tuple[float, float]
+    inconclusive: bool
+    labelled: bool
+    threat: str
+    findings: list[Finding]
+    warnings: list[str]
+    settings: Settings
+    stages: list[Stage]
+    curve: list[CurvePoint] = []
+    leak: dict[str, float] = {}
+    baselines: dict[str, Rate] = {}
+    answers: dict[Literal["clean", "attacked"], Answers] = {}
+    saved_accuracy: float | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        """Without the parts that this run does not have."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+    @property
+    def is_robustness(self) -> bool:
+        """Only a white-box, untargeted search that goes on until it stops paying says anything about robustness."""
+        return self.settings.setting == "white-box" and not self.settings.targets and self.settings.includes_auto
+
+    @property
+    def figure_name(self) -> str:
+        if not self.labelled:
+            return "Predictions kept under attack"
+        return "Robust accuracy" if self.is_robustness else "Accuracy under attack"
+
+    @property
+    def clean_name(self) -> str:
+        return "Clean accuracy" if self.labelled else "Predictions kept with no attack"
+
+    def sentence(self) -> str:
+        settings, images = self.settings, f"{self.images:,} image{'s' if self.images != 1 else ''}"
+        figure, interval = percent(self.robust_accuracy), f"95% interval {span(self.interval)}"
+        clean, outcome = f"Clean accuracy is {percent(self.clean_accuracy)}.", "stay correct"
+        if not self.labelled:
+            whose = "undefended model's clean" if settings.defenses else "clean"
+            clean, outcome = (
+                f"There are no labels, so the {whose} predictions stand in for them.",
+                "keep their prediction",
+            )
+        if self.is_robustness:
+            sentence = (
+                f"Robust accuracy at {self.threat} is at most {figure} ({interval}), "
+                f"measured white-box with {settings.attack} on {images}."
+            )
+        else:
+            attack = f"{'targeted ' if settings.targets else ''}{settings.setting} attack ({settings.attack})"
+            attack = "random-noise control" if settings.attack == "noise" else attack
+            threat = self.threat + ("" if settings.band else " with no band")
+            sentence = f"Under a {attack} at {threat}, {figure} of {images} {outcome} ({interval})."
+            if settings.targets:
+                sentence += f" It reached its target on {percent(self.success_rate)} of those that were right."
+        if self.answers:
+            sentence += " An image that was right, and is rejected under attack, counts as having held."
+        return f"{'Inconclusive: the true figure may be far lower. ' if self.inconclusive else ''}{sentence} {clean}"
+
+    def figures(self) -> Rows:
+        names = {"undefended": "Undefended, attacked", "oblivious": "Attacker ignores the defence"}
+        rows = [(self.clean_name, percent(self.clean_accuracy))]
+        rows += [(names[key], percent(rate.accuracy)) for key, rate in self.baselines.items() if key in names]
+        rows += [(f"At eps {show_pixels(point.eps)}", percent(point.accuracy)) for point in self.curve[:-1]]
+        rows.append((self.figure_name, f"{percent(self.robust_accuracy)} ({span(self.interval)})"))
+        rows.append(("Success rate", percent(self.success_rate)))
+        rows += [(f"Answers when {state}", str(answers)) for state, answers in self.answers.items()]
+        if self.leak:
+            rows.append(("Energy outside the band", f"{self.leak['mean']:.2%}"))
+        if self.saved_accuracy is not None:
+            rows.append(("Accuracy on the saved PNGs", percent(self.saved_accuracy)))
+        return rows

@@ -1,1 +1,0 @@
-"""Grids of evaluations from one file, on one process or many."""

@@ -1,0 +1,253 @@
+"""What to train, and on which loss."""
+
+import copy
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+import scipy.special
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+
+from bandprobe.attacks.criterion import Criterion
+from bandprobe.attacks.problem import Attack, Oracle, Problem
+from bandprobe.core.batching import BatchLimit
+from bandprobe.core.errors import InputError
+from bandprobe.core.randomness import Draws
+from bandprobe.core.registry import Positive, register
+from bandprobe.core.rows import per_row
+from bandprobe.data.sources import IndexedData
+from bandprobe.models.adapter import Adapter
+from bandprobe.models.checkpoints import last_layer, resize_layer
+from bandprobe.models.classifier import Classifier, ModelInfo
+from bandprobe.networks.convolutional import ConvNet, UNet
+from bandprobe.networks.pixelcnn import PixelCNN
+from bandprobe.threat.region import Region
+from bandprobe.threat.threat import Threat
+
+Width = Annotated[int, Field(ge=1, le=1024)]
+REFERENCE_IMAGES = 5000
+
+
+@dataclass
+class Job:
+    """What a recipe works with. `model` is a private copy."""
+
+    data: IndexedData
+    shape: tuple[int, ...]
+    classes: int
+    model: Classifier | None
+    sources: list[Classifier]
+    threat: Threat
+    attack: Attack
+    seed: int
+
+    def attacked(self, victims: list[Classifier], images: Tensor, labels: Tensor, draws: Draws) -> Tensor:
+        """The images after the attack. With several victims, each batch meets one of them."""
+        victim = victims[draws.global_seed() % len(victims)]
+        was_training, logits = victim.training, Adapter(victim.eval())
+        oracle = Oracle(lambda x, _: logits(x), BatchLimit(len(images)))
+        problem = Problem(Region(self.threat, images), Criterion(labels), oracle, draws.fork("attack"))
+        with torch.no_grad():
+            adversarial, _ = self.attack.run(problem).as_images(problem.region)
+        victim.train(was_training)
+        return adversarial
+
+
+@dataclass
+class Trainee:
+    network: nn.Module
+    architecture: dict[str, Any]
+    classifier: Classifier | None = None
+    held_out: IndexedData | None = None
+
+
+class Recipe(ABC):
+    """The class attributes are defaults, for a network trained from scratch."""
+
+    spec: str
+    epochs: float = 15
+    batch_size = 256
+    rate = 0.07
+    attack = "pgd(steps=3)"
+    attacks = False
+    needs_labels = True
+    shift = True
+
+    @abstractmethod
+    def start(self, job: Job) -> Trainee: ...
+
+    @abstractmethod
+    def loss(self, job: Job, trainee: Trainee, images: Tensor, labels: Tensor, draws: Draws) -> Tensor: ...
+
+    def finish(self, trainee: Trainee, device: torch.device) -> None:  # noqa: B027 - most recipes have nothing to add
+        """Anything to compute once the weights are final."""
+
+
+@dataclass
+class Classification(Recipe):
+    """Cross-entropy on the clean batch, the attacked batch or both, mixed up if `alpha` is given."""
+
+    width: int
+    clean: bool = True
+    attacks: bool = False
+    alpha: float | None = None
+
+    def start(self, job: Job) -> Trainee:
+        channels, height, width = job.shape
+        described: dict[str, Any] = {"classes": job.classes, "class_names": job.data.class_names}
+        if job.model is None:
+            architecture = {"channels": channels, "classes": job.classes, "width": self.width}
+            network = ConvNet(**architecture).to(memory_format=torch.channels_last)
+            info = ModelInfo(channels=channels, size=(height, width), outputs="logits", **described)
+            return Trainee(network, {"kind": "convnet", **architecture}, Classifier(network, info, [0.5], [0.25]))
+        model, info = job.model, job.model.info
+        if not isinstance(model.network, nn.Module) or not (head := last_layer(model.network)):
+            raise InputError("The model has no layers to train. Give a torch.nn.Module.")
+        if info.classes != job.classes:
+            resize_layer(head[1], job.classes)
+            info = replace(info, **described)
+        if not any(weight.requires_grad for weight in model.parameters()):
+            model.requires_grad_()
+        model.info = replace(
+            info, class_names=info.class_names or job.data.class_names, size=info.size or (height, width)
+        )
+        architecture = copy.copy(model.architecture)
+        if architecture["kind"] == "convnet":
+            architecture["classes"] = job.classes
+        return Trainee(model.network, architecture, model)
+
+    def loss(self, job: Job, trainee: Trainee, images: Tensor, labels: Tensor, draws: Draws) -> Tensor:
+        assert trainee.classifier is not None
+        model = trainee.classifier.train()
+        halves = [images] if self.clean else []
+        if self.attacks:
+            halves.append(job.attacked([model, *job.sources], images, labels, draws))
+        wanted = F.one_hot(labels, job.classes).to(images)
+        if self.alpha:
+            quantiles = draws.fork("share").uniform().cpu().numpy()
+            share = torch.from_numpy(scipy.special.betaincinv(self.alpha, self.alpha, quantiles)).to(images)
+            # The batch is shuffled, so the next image is a random partner.
+            *halves, wanted = (part.roll(1, 0).lerp(part, per_row(share, part)) for part in (*halves, wanted))
+        smoothing = 0.0 if self.attacks or self.alpha else 0.1
+        return F.cross_entropy(
+            Adapter(model)(torch.cat(halves)), wanted.repeat(len(halves), 1), label_smoothing=smoothing
+        )
+
+
+@dataclass
+class Density(Recipe):
+    width: int
+    depth: int
+    components: int
+    epochs, batch_size, rate, needs_labels, shift = 2, 16, 0.012, False, False
+
+    def start(self, job: Job) -> Trainee:
+        if job.model is not None:
+            raise InputError("The pixelcnn recipe builds its own network. Leave out --model.")
+        if len(job.data) < 10:
+            raise InputError(f"A density model needs at least 10 images, and there are {len(job.data)}. Give more.")
+        # Images that the model never saw make the p-value of a new clean image uniform.
+        held_out = job.data.sample(min(REFERENCE_IMAGES, len(job.data) // 10), job.seed)
+        sizes = {"width": self.width, "depth": self.depth, "components": self.components}
+        architecture = {"channels": job.shape[0], **sizes, "references": len(held_out)}
+        trainee = Trainee(
+            PixelCNN(**architecture), {"kind": "pixelcnn", **architecture}, None, job.data.subset(held_out)
+        )
+        kept = torch.ones(len(job.data), dtype=torch.bool).index_fill(0, torch.from_numpy(held_out), False)
+        job.data = job.data.subset(kept.nonzero()[:, 0].numpy())
+        return trainee
+
+    def loss(self, job: Job, trainee: Trainee, images: Tensor, labels: Tensor, draws: Draws) -> Tensor:
+        assert isinstance(trainee.network, PixelCNN)
+        return trainee.network.bits_per_dim((images * 255).round() / 255).mean()
+
+    def finish(self, trainee: Trainee, device: torch.device) -> None:
+        assert isinstance(trainee.network, PixelCNN) and trainee.held_out is not None
+        grids = ((batch.images.to(device) * 255).round() / 255 for batch in trainee.held_out.batches(self.batch_size))
+        trainee.network.reference.copy_(torch.cat([trainee.network.bits_per_dim(grid) for grid in grids]).sort().values)
+
+
+@dataclass
+class Denoising(Recipe):
+    guidance: str
+    width: int
+    epochs, batch_size, rate, attacks = 2, 64, 0.03, True
+
+    def start(self, job: Job) -> Trainee:
+        if job.model is None:
+            raise InputError("The denoiser learns from a classifier. Name the one it will protect with --model.")
+        job.model.eval().requires_grad_(False)
+        architecture = {"channels": job.shape[0], "width": self.width}
+        network = UNet(**architecture).to(memory_format=torch.channels_last)
+        return Trainee(network, {"kind": "denoiser", **architecture})
+
+    def loss(self, job: Job, trainee: Trainee, images: Tensor, labels: Tensor, draws: Draws) -> Tensor:
+        assert job.model is not None
+        # A seventh of the images stay clean, some get the whole budget, and the rest any share of it.
+        strength = (draws.fork("strength").uniform(1, 1, 1) * 1.75 - 0.25).clamp(0, 1).to(images)
+        noisy = images.lerp(job.attacked([job.model, *job.sources], images, labels, draws), strength)
+        with torch.no_grad():
+            wanted = self._guide(job.model, images)
+        return F.l1_loss(self._guide(job.model, trainee.network(noisy)), wanted)
+
+    def _guide(self, model: Classifier, images: Tensor) -> Tensor:
+        if self.guidance == "pixel":
+            return images
+        return Adapter(model)(images) if self.guidance == "logit" else _last_feature_map(model, images)
+
+
+def _last_feature_map(model: Classifier, images: Tensor) -> Tensor:
+    latest: dict[str, Tensor] = {}
+
+    def note(_module: nn.Module, _inputs: object, output: object) -> None:
+        if isinstance(output, Tensor) and output.ndim == 4 and output.shape[-2:].numel() > 1:
+            latest["map"] = output
+
+    hooks = [module.register_forward_hook(note) for module in model.modules()]
+    try:
+        Adapter(model)(images)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if not latest:
+        raise InputError("The model has no convolutional feature map. Use denoiser(guidance='logit').")
+    return latest["map"]
+
+
+@register("recipe")
+def standard(width: Width = 48) -> Recipe:
+    """Cross-entropy on clean images."""
+    return Classification(width)
+
+
+@register("recipe")
+def mixup(alpha: Positive = 1.0, width: Width = 48) -> Recipe:
+    """Cross-entropy on blends of two images and their labels (Zhang et al., 2018)."""
+    return Classification(width, alpha=alpha)
+
+
+@register("recipe")
+def adversarial(width: Width = 48) -> Recipe:
+    """Cross-entropy on attacked images (Madry et al., 2018); with sources, ensemble adversarial training."""
+    return Classification(width, clean=False, attacks=True)
+
+
+@register("recipe")
+def interpolated(alpha: Positive = 1.0, width: Width = 48) -> Recipe:
+    """Mixup on the clean batch and on the attacked batch, weighted equally (Lamb et al., 2019)."""
+    return Classification(width, attacks=True, alpha=alpha)
+
+
+@register("recipe")
+def pixelcnn(width: Width = 64, depth: Width = 4, components: Width = 5) -> Recipe:
+    """The density model of PixelDefend. It needs no labels."""
+    return Density(width, depth, components)
+
+
+@register("recipe")
+def denoiser(guidance: Literal["pixel", "feature", "logit"] = "logit", width: Width = 16) -> Recipe:
+    """The guided denoiser (Liao et al., 2018), for the classifier given as the model. The paper's width is 64."""
+    return Denoising(guidance, width)
