@@ -1,3 +1,4 @@
+import openpyxl
 import pytest
 import torch
 from helpers import patterns, picture
@@ -16,6 +17,17 @@ TABLES = {
     "ids that lost their zeros": "id,label\n7,2\n1e5,0\n",
     "no header": "img/007.png,2\nimg/1e5.png,0\n",
     "an index column": ",id,image,label\n0,10,img/007.png,2\n1,11,img/1e5.png,0\n",
+    "spaces": "007.png 2\n1e5.png   0\n",
+    "spaces and a name of two words": "img/007.png sea lion\nimg/1e5.png cat\n",
+    "spaces under a header": "file label\n007.png 2\n1e5.png 0\n",
+    "no header, and boxes": "007.png\t2\t0\t3\t44\t62\n1e5.png\t0\t5\t1\t40\t60\n",
+    "no header, label first": "2,007.png\n0,1e5.png\n",
+    "no header, row numbers": "7,007.png,2\n8,1e5.png,0\n",
+    "one-hot by name": "image,yak,sea lion,cat\n007,0.0,1.0,0.0\n1e5,0.0,0.0,1.0\n",
+    "one-hot with no header": "007.png,0,0,1,0\n1e5.png,1,0,0,0\n",
+    "kaggle": "ImageId,PredictionString\n007,2 1 1 9 9 2 3 3 8 8 \n1e5,0 4 4 7 7 \n",
+    "an unusual file column": "photo,label\n007.png,2\n1e5.png,0\n",
+    "utf-16": "file\tlabel\r\n007.png\t2\r\n1e5.png\t0\r\n".encode("utf-16"),
     "neurips": "ImageId,URL,TrueLabel,TargetClass\n007,x,3,1\n1e5,y,1,2\n",
 }
 
@@ -51,12 +63,94 @@ def test_tables_as_spreadsheets_save_them(form, load):
         ("file,label\n", "lists no images"),
         ("a,b,c\n1,2,3\n", "no header"),
         ("", "no header"),
-        ("file,label\nimg/007.png,2\n".encode("utf-16"), "not UTF-8"),
+        ("gone.png 1\n007.png 2\n", "line 1: there is no image 'gone.png'"),
+        ("gone.png 1\nlost.png 2\n", "line 1: there is no image 'gone.png'"),
+        ("gone,1\n007,2\n", "line 1: there is no image 'gone'"),
+        ("image,cat,dog\n007,1,0\n1e5,1,1\n", "line 3, marks .* single 1"),
+        ("image,cat,dog,yak\n007,NA,1,0\n1e5,0,0,1\n007,0,1,0\n", "line 2, marks .'cat': 'NA'"),
+        ("image,cat,dog\n007,0,0\n", "line 2, marks no class"),
+        ("id,breed\n007,cat\n", "only .'breed'.*--label-column"),
+        ("007.png,1,0\n1e5.png,0,1\n", "several columns of 0 and 1"),
+        ("1\n2\n3\n", "3 labels with no file names, and 2 images"),
     ],
 )
 def test_bad_tables(content, message, load):
     with pytest.raises(bp.InputError, match=message):
         load(content)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
+def test_accents_in_each_encoding(encoding, load, net, tmp_path):
+    (tmp_path / "img/007.png").rename(tmp_path / "img/bär.png")
+    (tmp_path / "t.csv").write_text("file;label\nbär.png;thé\n1e5.png;œuf\n", encoding)
+    assert bp.load_data(tmp_path, bp.load_model(net, classes="œuf,a,thé,b")).all_labels().tolist() == [2, 0]
+
+
+def test_tables_beside_the_images_are_used(load, tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes on the labels"])
+    sheet = book.create_sheet("test")
+    for row in (["Labels"], [], ["ID", None, "Class"], [7, None, 2.0], ["1e5", None, 0]):
+        sheet.append(row)
+    book.save(tmp_path / "labels.xlsx")
+    assert bp.load_data(tmp_path).all_labels().tolist() == [2, 0]
+    book.copy_worksheet(sheet)["C4"] = 3
+    book.save(tmp_path / "labels.xlsx")
+    with pytest.raises(bp.InputError, match="Name one") as stop:
+        bp.load_data(tmp_path)
+    assert bp.load_data(str(stop.value).split()[-1]).all_labels().tolist() == [2, 0]
+    table = (tmp_path / "labels.xlsx").rename(tmp_path / "img/metadata.jsonl")
+    table.write_text('{"file_name": "007.png", "label": 2}\n\n{"label": 0, "file_name": "1e5.png"}\n')
+    assert bp.load_data(tmp_path / "img").all_labels().tolist() == [2, 0]
+    table.rename(tmp_path / "img/labels.json")
+    with pytest.raises(bp.InputError, match=r"labels\.json may hold the labels"):
+        bp.load_data(tmp_path / "img")
+
+
+def test_a_named_column_and_the_order_of_one_hot_columns(load, tmp_path):
+    for text, column, labels in (
+        ("id,width,grade\n007,12,2\n1e5,12,0\n", "Grade", [2, 0]),
+        ("007.png,12,2\n1e5.png,12,0\n", 3, [2, 0]),
+        ("image,age,z,y,x\n007,40,0,0,1\n1e5,50,1,0,0\n", None, [2, 0]),
+    ):
+        (tmp_path / "t.csv").write_text(text)
+        assert bp.load_data(tmp_path, label_column=column).all_labels().tolist() == labels
+
+
+@pytest.mark.parametrize("header", ["", "label\n"])
+def test_labels_alone_are_paired_with_images_whose_order_is_plain(header, tmp_path):
+    for number, image in enumerate(patterns(4)[0]):
+        picture(image).save(tmp_path / f"{number}.png")
+    (tmp_path / "labels.txt").write_text(header + "2\n0\n2\n1\n")
+    batch = bp.load_data(tmp_path).peek(9)
+    assert batch.labels.tolist() == [2, 0, 2, 1] and torch.equal(batch.images, patterns(4)[0])
+    (tmp_path / "3.png").rename(tmp_path / "10.png")
+    with pytest.raises(bp.InputError, match="sort differently"):
+        bp.load_data(tmp_path)
+
+
+def test_a_list_of_files_takes_its_classes_from_their_folders(folder):
+    (folder / "list.txt").write_text("d/003.png\nb/001.png\n")
+    assert bp.load_data(folder / "list.txt").all_labels().tolist() == [3, 1]
+
+
+def test_a_table_that_contradicts_the_folders_stops_the_run(folder):
+    (folder / "labels.csv").write_text("file,label\na/000.png,0\na/004.png,0\nb/001.png,1\n")
+    assert len(bp.load_data(folder)) == 24
+    (folder / "labels.csv").write_text("file,label\na/000.png,0\na/004.png,1\nb/001.png,1\n")
+    with pytest.raises(bp.InputError, match="other classes than their folders"):
+        bp.load_data(folder)
+
+
+@pytest.mark.parametrize("place", ["ILSVRC/Data/CLS-LOC/val", "imagenet/val"])
+def test_kaggles_imagenet_layout(place, tmp_path):
+    (tmp_path / place).mkdir(parents=True)
+    picture(patterns(1)[0][0]).save(tmp_path / place / "ILSVRC2012_val_00000001.JPEG")
+    (tmp_path / "LOC_val_solution.csv").write_text(
+        "ImageId,PredictionString\nILSVRC2012_val_00000001,n01443537 1 2 3 4 "
+    )
+    model = bp.load_model(torch.nn.Linear(1, 1000), classes=1000)
+    assert bp.load_data(tmp_path / "LOC_val_solution.csv", model).all_labels().tolist() == [1]
 
 
 def test_the_neurips_table_works_as_it_is(real_data):

@@ -1,42 +1,39 @@
 """Images and labels held in arrays: checked, and brought to one form."""
 
-import zipfile
-import zlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor
 
 from bandprobe.core.errors import InputError, brief
+from bandprobe.data.ranges import BYTE_LEVELS, FINEST_LEVELS, RANGE_TOLERANCE, Range, range_remedy
 
-MAX_UNPACKED_BYTES = 8 * 2**30
-# Undoing a normalisation leaves errors of this order, at most, in float32.
-RANGE_TOLERANCE = 1e-5
 _CHANNELS = (1, 2, 3, 4)
 
 
 def as_tensor(values: Any, what: str) -> Tensor:
     if isinstance(values, Tensor):
-        return values.detach()
+        return values.detach().int() if values.dtype == torch.uint16 else values.detach()
     try:
         if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
             return torch.stack(list(values)).detach()
         array = np.asarray(values)
         if array.dtype.kind in "US":
             raise ValueError("they are text, not numbers")
-        array = array.astype(np.int64) if array.dtype.kind == "u" and array.itemsize > 1 else array
+        if array.dtype.kind == "u" and array.itemsize > 1:  # torch can do little with these
+            array = array.astype(np.int32 if array.itemsize == 2 else np.int64)
         return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"Cannot read the {what} ({brief(error)}). Give a numeric array of one shape.") from None
 
 
-def as_images(values: Any, count: int | None = None) -> Tensor:
+def as_images(values: Any, count: int | None = None, span: Range | None = None) -> Tensor:
     """NCHW images, uint8 or floats in [0, 1], sharing memory with `values` where possible.
 
-    `count`, the number of labels, tells one colour image from a stack of grey ones.
+    `count`, the number of labels, tells one colour image from a stack of grey ones. With a `span`, any numbers will do.
     """
     images = as_tensor(np.array(values)[None] if isinstance(values, Image) else values, "images")
     if images.numel() == 0:
@@ -54,10 +51,10 @@ def as_images(values: Any, count: int | None = None) -> Tensor:
         raise InputError(f"The images have shape {tuple(images.shape)}. Give (N, C, H, W).")
     if images.shape[1] not in _CHANNELS and images.shape[3] in _CHANNELS:
         images = images.permute(0, 3, 1, 2)
-    return _in_range(images)
+    return _in_range(images, span)
 
 
-def _in_range(images: Tensor) -> Tensor:
+def _in_range(images: Tensor, span: Range | None) -> Tensor:
     if images.dtype == torch.uint8:
         return images
     if images.dtype == torch.bool:
@@ -65,18 +62,23 @@ def _in_range(images: Tensor) -> Tensor:
     if images.is_complex():
         raise InputError("The images are complex numbers. Give floats in [0, 1], or uint8.")
     lowest, highest = float(images.min()), float(images.max())
+    if not np.isfinite([lowest, highest]).all():
+        raise InputError("The images hold NaN or infinite values. Repair or remove those images.")
+    if span:
+        return images
     if not images.is_floating_point():
         if lowest < 0 or not 1 < highest <= 255:
             raise InputError(
-                f"The images are integers from {lowest:g} to {highest:g}. Give floats in [0, 1], or uint8."
+                f"The images are integers from {lowest:g} to {highest:g}, not 8-bit values or floats in [0, 1]. "
+                + range_remedy(lowest, highest, False)
             )
         return images.to(torch.uint8)
-    if not np.isfinite([lowest, highest]).all():
-        raise InputError("The images hold NaN or infinite values. Repair or remove those images.")
     tolerance = max(RANGE_TOLERANCE, 2 * torch.finfo(images.dtype).eps)
     if lowest < -tolerance or highest > 1 + tolerance:
         remedy = (
-            "Divide them by 255, or give them as uint8."
+            range_remedy(lowest, highest, True)
+            if highest > 256 or (lowest > -0.05 and highest < 1.05)
+            else "Divide them by 255, or give them as uint8."
             if lowest >= 0 and highest > 16
             else "They look normalised. Give them in [0, 1], and put the normalisation in the model: "
             "bandprobe.load_model(model, mean=..., std=...), or --mean and --std."
@@ -85,12 +87,27 @@ def _in_range(images: Tensor) -> Tensor:
     return images
 
 
-def as_floats(images: Tensor) -> Tensor:
+def as_floats(images: Tensor, span: Range | None = None) -> Tensor:
     """A private, contiguous copy in [0, 1], of float32 or wider."""
     floats = images.to(
         torch.promote_types(images.dtype, torch.float32), memory_format=torch.contiguous_format, copy=True
     )
+    if span:
+        return floats.sub_(span[0]).div_(span[1] - span[0]).clamp_(0, 1)
     return floats.div_(255) if images.dtype == torch.uint8 else floats.clamp_(0, 1)
+
+
+def grid_of(images: Tensor, levels: int = BYTE_LEVELS) -> int:
+    """`levels` if the images lie on that grid, as bytes that were divided by 255 do, and else the finest."""
+    if not images.is_floating_point():
+        return BYTE_LEVELS
+    tolerance = max(1e-6, torch.finfo(images.dtype).eps / 2) * levels
+    steps = (as_floats(part).mul_(levels) for part in images.split(max(1, 2**22 // images[0].numel())))
+    return levels if all((part - part.round()).abs().max() <= tolerance for part in steps) else FINEST_LEVELS
+
+
+def on_canvas(images: Tensor, canvas: tuple[int, int]) -> Tensor:
+    return F.interpolate(images, canvas, mode="bicubic", antialias=True).clamp_(0, 1)
 
 
 def as_labels(values: Any, what: str = "labels") -> Tensor:
@@ -105,33 +122,3 @@ def as_labels(values: Any, what: str = "labels") -> Tensor:
     if labels.numel() != len(labels) or (labels.is_floating_point() and (labels % 1 != 0).any()):
         raise InputError(f"The {what} are not whole numbers, one per image. Give each image's class number.")
     return labels.reshape(-1).long().clone()
-
-
-def read_npz(path: Path) -> dict[str, np.ndarray | None]:
-    """The `images`, `labels`, `targets` and `classes` of an archive, under any of their usual names."""
-    names = {
-        "images": ("x", "images", "data", "x_test", "test_images", "arr_0"),
-        "labels": ("y", "labels", "label", "y_test", "test_labels", "arr_1"),
-        "targets": ("targets",),
-        "classes": ("classes", "class_names"),
-    }
-    try:
-        with zipfile.ZipFile(path) as archive:
-            unpacked = sum(entry.file_size for entry in archive.infolist())
-        if unpacked > MAX_UNPACKED_BYTES:
-            raise InputError(
-                f"{path} unpacks to {unpacked / 2**30:.1f} GiB, and the limit is {MAX_UNPACKED_BYTES // 2**30} GiB. "
-                "Split it, or use a folder of images, which streams."
-            )
-        with np.load(path, allow_pickle=False) as arrays:
-            keys = {key.lower(): key for key in arrays.files}
-            chosen = {role: next((keys[key] for key in usual if key in keys), None) for role, usual in names.items()}
-            if chosen["labels"] is None:  # torchvision's word for labels is targets
-                chosen.update(labels=chosen["targets"], targets=None)
-            if chosen["images"] is None or (chosen["labels"] is None and len(keys) > 1):
-                raise InputError(f"{path} holds the arrays {arrays.files[:8]}. Name the images x and the labels y.")
-            return {role: None if key is None else arrays[key] for role, key in chosen.items()}
-    except InputError:
-        raise
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"Cannot read {path} ({brief(error)}). Save numeric arrays with numpy.savez.") from None

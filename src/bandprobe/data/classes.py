@@ -18,7 +18,7 @@ def class_indices(labels: Sequence[str], info: ModelInfo, folders: Sequence[str]
     named = _by_name(distinct, info.class_names or ())
     if len(named) == len(distinct):
         return _unambiguous(named, info.class_names or ()), "name"
-    numbers = {label: _number(label) for label in distinct}
+    numbers = {label: as_number(label) for label in distinct}
     if None not in numbers.values():
         return {label: number for label, number in numbers.items() if number is not None}, "number"
     if info.classes in _IMAGENET and (not info.class_names or "tench" in " ".join(info.class_names[:2])):
@@ -42,7 +42,23 @@ def class_indices(labels: Sequence[str], info: ModelInfo, folders: Sequence[str]
     return {label: index for index, label in enumerate(order)}, "alphabetical order"
 
 
-def _number(label: str) -> int | None:
+def check_same_order(names: Sequence[str], info: ModelInfo) -> None:
+    """Before numbers are taken as they are: those names that the model does know must stand where it has them."""
+    known = _by_name(names, info.class_names or ())
+    shift = int(info.classes == 1001 and len(names) == 1000)  # a background class
+    moved = [name for index, name in enumerate(names) if name in known and index + shift not in known[name]]
+    # Lists of ImageNet's names disagree on a few synonyms.
+    if len(moved) > len(known) // 20:
+        unclear = next((name for name in names if len(known.get(name, ())) != 1), moved[0])
+        raise InputError(
+            f"The data has its classes in another order than the model: {quoted(moved[0])} is its class "
+            f"{names.index(moved[0])} and the model's {known[moved[0]][0]}. They cannot be matched by name, as "
+            f"{quoted(unclear)} names no one class of the model. "
+            "Give the data's names in the model's order with --classes."
+        )
+
+
+def as_number(label: str) -> int | None:
     """7, 007, 7.0 and 7,00 are all seven. Three decimals might be a thousands separator, so they are no number."""
     match = re.fullmatch(r"([+-]?\d{1,9})([.,](0{1,2}|0{4,}))?", label)
     if not match and re.fullmatch(r"\d(\.\d+)?[eE]\+?0?\d", label) and float(label).is_integer():

@@ -1,64 +1,102 @@
-"""Users' own Datasets and DataLoaders, checked item by item."""
+"""Users' own Datasets and DataLoaders."""
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 import torch
-from PIL.Image import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Subset
 
 from bandprobe.core.errors import InputError
-from bandprobe.data.arrays import as_floats, as_images, as_labels
-from bandprobe.data.pictures import Framing
+from bandprobe.core.randomness import kept_random_state, seed_globals
+from bandprobe.data.items import ItemReader, Pair, classes_of, is_picture, joined
 from bandprobe.data.sources import Batch, Data, IndexedData
 from bandprobe.models.classifier import ModelInfo
+
+_GRID_SAMPLE = 4
 
 
 class DatasetData(IndexedData):
     """A map-style torch Dataset of (image, label) pairs or dicts."""
 
-    def __init__(self, dataset: Any, framing: Framing) -> None:
+    def __init__(self, dataset: Any, reader: ItemReader) -> None:
         super().__init__(type(dataset).__name__, len(dataset))
         if not self.count:
             raise InputError("There are no images. Give at least one.")
-        self.dataset, self.framing, self.class_names = dataset, framing, _folder_names(dataset)
+        key, self.class_names = classes_of(dataset, reader.label_key)
+        self.dataset, self.reader, self.first_label = dataset, replace(reader, label_key=key), reader.first_label
 
     def framed_for(self, info: ModelInfo) -> Self:
         matched = copy.copy(self)
-        matched.framing = Framing(info, self.framing.canvas)
+        matched.reader = replace(self.reader, framing=replace(self.reader.framing, info=info))
         return matched
 
+    def _item(self, position: int) -> Any:
+        return self.dataset[int(position)]
+
     def _read(self, positions: np.ndarray) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        pairs = [_checked(self.dataset[int(position)], self.framing) for position in positions]
-        return *_joined(pairs), None
+        return *joined([self.reader(self._item(position)) for position in positions]), None
+
+    @property
+    def levels(self) -> int:
+        with kept_random_state():
+            seed_globals(0)  # a Dataset may transform at random
+            items = [self._item(position) for position in self.selection[self.sample(_GRID_SAMPLE, 0)]]
+            return max(self.reader.levels(item, self.reader(item)[0]) for item in items)
+
+    def check_sizes(self) -> None:
+        framing = self.reader.framing
+        with kept_random_state():
+            first = self._item(self.selection[0])
+            pictures = is_picture(self.reader.parts(first)[0])
+            # A Dataset that gives tensors has a transform, which is costly to run twice and as a rule fixes the size.
+            if framing.canvas or (framing.info.size if pictures else not isinstance(self.dataset, list | tuple)):
+                return
+            shape = self.reader(first)[0].shape[1:]
+            for position in self.selection[1:]:
+                if (other := self.reader(self._item(position))[0].shape[1:]) != shape:
+                    raise InputError(
+                        f"The images differ in shape: image {position} has {tuple(other)}, and the first "
+                        f"{tuple(shape)}. Resize them to one size: --size N (size=N in load_data)."
+                    )
 
 
 class StreamData(Data):
     """A DataLoader or any other iterable of batches or of single examples."""
 
-    def __init__(self, stream: Iterable[Any], framing: Framing) -> None:
-        self.name, self.count, self.framing = type(stream).__name__, None, framing
-        self.stream, self.class_names = stream, _folder_names(stream)
-        self.head: list[tuple[Tensor, Tensor | None]] = []
+    def __init__(self, stream: Iterable[Any], reader: ItemReader) -> None:
+        self.name, self.count, self.stream = type(stream).__name__, None, stream
+        key, self.class_names = classes_of(stream, reader.label_key)
+        self.reader = replace(reader, label_key=key, first_label=0)  # labels are shifted once they are collected
+        self.head: list[Pair] = []
         self.rest: Iterator[Any] | None = None
+        self.grid = 0
+
+    @property
+    def levels(self) -> int:
+        if not self.grid:
+            self.peek(1)
+        return self.grid
 
     def peek(self, count: int) -> Batch:
         self.rest = self.rest or iter(self.stream)
-        while sum(len(images) for images, _ in self.head) < count and (item := next(self.rest, None)) is not None:
-            self.head.append(_checked(item, self.framing, batched=True))
+        held = sum(len(images) for images, _ in self.head)
+        while held < count and (item := next(self.rest, None)) is not None:
+            self.head.append(self.reader(item, batched=True))
+            held += len(self.head[-1][0])
+            self.grid = self.grid or self.reader.levels(item, self.head[-1][0])
         if not self.head:
             raise InputError("There are no images. Give at least one.")
-        images, labels = _joined(self.head)
+        images, labels = joined(self.head)
         return self._batch(images[:count], None if labels is None else labels[:count], 0)
 
     def batches(self, size: int) -> Iterator[Batch]:
         for start in itertools.count(0, size):
             batch = self.peek(size)
-            images, labels = _joined(self.head)
+            images, labels = joined(self.head)
             self.head = [(images[size:], None if labels is None else labels[size:])]
             if not len(batch):
                 break
@@ -68,41 +106,3 @@ class StreamData(Data):
     def _batch(self, images: Tensor, labels: Tensor | None, start: int) -> Batch:
         ids = torch.arange(start, start + len(images))
         return Batch(images, self._renumbered(labels), None, ids, [str(position) for position in ids.tolist()])
-
-
-def _folder_names(dataset: Any) -> tuple[str, ...] | None:
-    """The classes of a torchvision ImageFolder, also behind a DataLoader or a Subset, if its labels are intact."""
-    while isinstance(dataset, DataLoader | Subset):
-        dataset = dataset.dataset
-    indices = getattr(dataset, "class_to_idx", None)
-    if not isinstance(indices, dict) or getattr(dataset, "target_transform", None) is not None:
-        return None
-    return tuple(map(str, indices)) if list(indices.values()) == list(range(len(indices))) else None
-
-
-def _checked(item: Any, framing: Framing, batched: bool = False) -> tuple[Tensor, Tensor | None]:
-    """One item of a Dataset or DataLoader as a batch of images, with labels if it has any."""
-    if isinstance(item, Mapping):
-        images, labels = (
-            next((item[key] for key in keys if key in item), None)
-            for keys in (("pixel_values", "image", "images", "img", "x"), ("label", "labels", "y", "target"))
-        )
-        if images is None:
-            raise InputError(f"The data gives dicts with the keys {list(item)}. Name them 'image' and 'label'.")
-    else:
-        images, labels = (*item, None)[:2] if isinstance(item, tuple | list) else (item, None)
-    images = framing(images) if isinstance(images, Image) else images
-    if labels is not None:
-        single = not batched or np.ndim(labels) == 0
-        labels = as_labels(torch.as_tensor(labels).reshape(1, -1) if single and not isinstance(labels, str) else labels)
-    images = as_images(images, len(labels) if labels is not None else None if batched else 1)
-    if labels is not None and len(labels) != len(images):
-        raise InputError(f"A batch has {len(images)} images and {len(labels)} labels. Give one per image.")
-    return as_floats(images), labels
-
-
-def _joined(pairs: list[tuple[Tensor, Tensor | None]]) -> tuple[Tensor, Tensor | None]:
-    if len(shapes := {tuple(images.shape[1:]) for images, _ in pairs}) > 1:
-        raise InputError(f"The images differ in shape, such as {sorted(shapes)[:2]}. Resize them to one size.")
-    labels = [part for _, part in pairs if part is not None]
-    return torch.cat([images for images, _ in pairs]), torch.cat(labels) if labels else None

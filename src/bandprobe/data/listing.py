@@ -1,21 +1,36 @@
 """Which image files a folder holds, and what they are called."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from bandprobe.core.errors import InputError
 from bandprobe.data.pictures import EXTENSIONS
+from bandprobe.data.splits import SPLITS
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+
+
+class RelativePaths(Sequence[Path]):
+    """Kept as text, which takes a fraction of the memory."""
+
+    def __init__(self, root: Path, names: list[str]) -> None:
+        self.root, self.names = root, names
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.root / self.names[index]
 
 
 @dataclass
 class Listing:
     """Image files with their labels and targets as written, before they are matched to a model's classes."""
 
-    paths: list[Path]
+    paths: Sequence[Path]
     names: list[str]
     labels: list[str] | None = None
     targets: list[str] | None = None
@@ -23,15 +38,15 @@ class Listing:
     counts_from_one: bool = False
     by_index: bool = False  # the labels are class indices, even if the model's class names are numbers too
     notes: list[str] = field(default_factory=list)
+    columns: list[str] | None = None  # the classes of a one-hot table, in its order
 
 
-def _visible(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in _LITTER
+def visible(name: str) -> bool:
+    return not name.startswith((".", "~$")) and name.lower() not in _LITTER
 
 
-def list_folder(root: Path) -> Listing:
-    """A folder of class folders, or of unlabelled images."""
-    paths, others = _walk(root)
+def list_folder(root: Path, paths: list[Path], others: list[Path]) -> Listing:
+    """A folder of class folders, or of unlabelled images, from what `walk` found in it."""
     if not paths:
         raise InputError(f"{root} holds no images. Give a folder of class folders, or of PNG, JPEG or similar files.")
     names = [path.relative_to(root).as_posix() for path in paths]
@@ -43,24 +58,15 @@ def list_folder(root: Path) -> Listing:
         raise InputError(
             f"{root} has class folders, and {loose[0]!r} lies outside them. Move it into its class's folder."
         )
-    folders = sorted(entry.name for entry in root.iterdir() if entry.is_dir() and _visible(entry.name))
-    if {folder.lower() for folder in folders} <= _SPLITS:
+    folders = sorted(entry.name for entry in root.iterdir() if entry.is_dir() and visible(entry.name))
+    if {folder.lower() for folder in folders} <= set(SPLITS):
         raise InputError(f"{root} holds the splits {folders}, not classes. Give one of those folders.")
     return Listing(paths, names, [name.partition("/")[0] for name in names], folders=folders, notes=notes)
 
 
-def label_table_in(root: Path) -> Path | None:
-    """The one CSV in a folder that is not sorted into class folders."""
-    entries = [entry for entry in root.iterdir() if _visible(entry.name)]
-    tables = [entry for entry in entries if entry.suffix.lower() in (".csv", ".tsv")]
-    if not tables or sum(entry.is_dir() for entry in entries) > 1:
-        return None
-    if len(tables) > 1:
-        raise InputError(f"{root} holds several tables: {sorted(each.name for each in tables)}. Give the one to use.")
-    return tables[0]
+def walk(root: Path) -> tuple[list[Path], list[Path]]:
+    """The images and the other files, at any depth."""
 
-
-def _walk(root: Path) -> tuple[list[Path], list[Path]]:
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot list {error.filename} ({error.strerror}). Check its permissions.")
 
@@ -69,7 +75,7 @@ def _walk(root: Path) -> tuple[list[Path], list[Path]]:
     for folder, children, files in os.walk(root, onerror=refuse, followlinks=True):
         here = Path(folder)
         above = {path.resolve() for path in (here, *here.parents)}
-        children[:] = sorted(child for child in children if _visible(child) and (here / child).resolve() not in above)
-        for name in sorted(filter(_visible, files)):
+        children[:] = sorted(child for child in children if visible(child) and (here / child).resolve() not in above)
+        for name in sorted(filter(visible, files)):
             (images if name.lower().endswith(EXTENSIONS) else others).append(here / name)
     return images, others

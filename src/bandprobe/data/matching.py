@@ -8,7 +8,8 @@ from torch import Tensor
 
 from bandprobe.core.errors import InputError, brief
 from bandprobe.core.files import PathLike, user_path
-from bandprobe.data.sources import Batch, Data, FileData
+from bandprobe.data.capacity import check_workable
+from bandprobe.data.sources import ArrayData, Batch, Data, FileData
 from bandprobe.models.adapter import Adapter
 from bandprobe.models.classifier import Classifier, ModelInfo, info_of
 
@@ -22,6 +23,7 @@ def matched(data: D, adapter: Adapter, device: torch.device) -> tuple[D, ModelIn
     choices = (3, 1, 4) if isinstance(data, FileData) and not info.channels else (info.channels,)
     for channels in choices:
         images = data.framed_for(replace(info, channels=channels)).peek(2).images.to(device)
+        check_workable(*images.shape[1:])
         try:
             classes = adapter(images).shape[1]
         except InputError:
@@ -34,7 +36,9 @@ def matched(data: D, adapter: Adapter, device: torch.device) -> tuple[D, ModelIn
                 f"The model gives {classes} scores but is said to have {info.classes} classes. Fix --classes."
             )
         info = replace(info, channels=channels or images.shape[1], classes=classes)
-        return data.framed_for(info), info
+        data = data.framed_for(info)
+        data.check_sizes()
+        return data, info
     shape, cause = failures[0]
     if isinstance(model := adapter.model, Classifier) and len(model.mean) not in (1, shape[0], info.channels):
         raise InputError(f"mean and std have {len(model.mean)} values, and the images {shape[0]} channels. Fix them.")
@@ -50,10 +54,29 @@ def check_range(classes: Tensor | None, count: int, what: str = "labels") -> Non
     lowest, highest = int(classes.min()), int(classes.max())
     remedy = "Number the classes from 0, leave out unlabelled images, and check that data and model belong together."
     if lowest >= 1 and highest == count:
-        remedy = "If they count from 1, subtract 1: --first-label 1 (first_label=1 in load_data)."
+        remedy = "If they count from 1, subtract 1: --first-label 1 (first_label=1 in load_data). "
+        remedy += f"If {count} stands for class 0, as in SVHN, write 0 for it instead."
+    elif lowest == -1 and highest < count - 1:
+        remedy = "If they count from 0, leave out --first-label. If -1 marks unlabelled images, leave those out."
     raise InputError(
         f"The {what} run from {lowest} to {highest}, but the model's classes from 0 to {count - 1}. {remedy}"
     )
+
+
+def shift_remedy(data: Data, labels: Tensor, shift: int, count: int) -> str:
+    """What to do about `labels` of this data that fit a model of `count` classes once `shift` is added to them."""
+    if isinstance(data, FileData) and data.rule != "number":
+        return "They were not read as numbers, so give the class names in the model's order with --classes."
+    first, known = data.first_label - shift, data.all_labels() if isinstance(data, ArrayData | FileData) else None
+    shifted = (labels if known is None else known) + shift
+    implied = isinstance(data, FileData) and data.listing.counts_from_one
+    option = f"pass --first-label {first} (first_label={first} in load_data)"
+    option = option if first or implied else "leave out --first-label (first_label in load_data)"
+    if shifted.max() >= count:  # no option alone would be accepted
+        return f"If {count + first} stands for class 0, as 10 does in SVHN, write {first} for it, and {option}."
+    if shifted.min() < 0:
+        return f"No class is left for the label {first - 1}, so correct or remove those images, and {option}."
+    return f"Fix them, or {option}."
 
 
 def check_apart(data: Data, out: PathLike | None) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,10 +19,14 @@ from bandprobe.core.errors import InputError
 from bandprobe.core.fingerprints import fingerprint
 from bandprobe.core.randomness import kept_random_state, seed_globals
 from bandprobe.core.rows import slices
-from bandprobe.data.arrays import as_floats, as_images, as_labels
-from bandprobe.data.classes import class_indices
+from bandprobe.data.arrays import as_floats, as_images, as_labels, grid_of, on_canvas
+from bandprobe.data.capacity import check_fits
+from bandprobe.data.classes import check_same_order, class_indices
+from bandprobe.data.depth import Deep
 from bandprobe.data.listing import Listing
-from bandprobe.data.pictures import PREPARED, Framing, opened
+from bandprobe.data.pictures import PREPARED, Framing, decoded
+from bandprobe.data.ranges import BYTE_LEVELS, FINEST_LEVELS, Range, levels_of
+from bandprobe.data.survey import Survey, survey
 from bandprobe.models.classifier import ModelInfo
 
 
@@ -49,6 +54,13 @@ class Data(ABC):
     rule: str = ""  # how the labels were matched to the model's classes
     options: Mapping[str, Any] = MappingProxyType({})  # that `load_data` was given, for a run's record
     origin: tuple[Path, ...] = ()  # the file or folder that was named
+    first_label: int = 0  # what has been subtracted from the labels as they are written
+    named_labels: bool = False  # the labels were text, so that their numbers mean nothing
+
+    @property
+    def levels(self) -> int:
+        """How many steps its grid has from black to white: 255 for 8 bits, and 65,535 at most."""
+        return BYTE_LEVELS
 
     @abstractmethod
     def batches(self, size: int) -> Iterator[Batch]: ...
@@ -61,6 +73,9 @@ class Data(ABC):
         """The data with its pictures cropped and decoded for a model."""
         return self
 
+    def check_sizes(self) -> None:  # noqa: B027 - arrays have one size, and a stream cannot be searched
+        """Find an image of another size than the rest before any work is done."""
+
     def labelled_for(self, info: ModelInfo) -> Self:
         """The data with its labels turned into a model's indices, if both have names for their classes."""
         if not self.class_names:
@@ -69,11 +84,17 @@ class Data(ABC):
         try:
             indices, matched.rule = class_indices(self.class_names, info, self.class_names)
         except InputError:
+            if self.named_labels:
+                raise
             matched.rule = ""
         if matched.rule in ("", "number", "alphabetical order"):  # the names settle nothing, so the numbers stand
+            if matched.rule != "number":
+                check_same_order(self.class_names, info)
             indices, matched.rule = {name: index for index, name in enumerate(self.class_names)}, "their order"
+            matched.renumbering = None
+        else:
+            matched.renumbering = torch.tensor([indices[name] for name in self.class_names])
         matched.folder_classes = indices
-        matched.renumbering = torch.tensor([indices[name] for name in self.class_names])
         return matched
 
     def _renumbered(self, classes: Tensor | None) -> Tensor | None:
@@ -152,27 +173,67 @@ class IndexedData(Data):
 
 
 class ArrayData(IndexedData):
-    def __init__(self, images: Any, labels: Any = None, targets: Any = None, name: str = "arrays") -> None:
+    def __init__(
+        self, images: Any, labels: Any = None, targets: Any = None, name: str = "arrays", span: Range | None = None
+    ) -> None:
+        self.span = span
+        self.grid: int | None = None
+        self.resized = False
         self.labels = None if labels is None else as_labels(labels)
         self.targets = None if targets is None else as_labels(targets, "targets")
-        self.images = as_images(images, None if self.labels is None else len(self.labels))
+        self.images = as_images(images, None if self.labels is None else len(self.labels), span)
         for what, values in (("labels", self.labels), ("targets", self.targets)):
             if values is not None and len(values) != len(self.images):
                 raise InputError(f"There are {len(self.images)} images and {len(values)} {what}. Give one per image.")
         super().__init__(name, len(self.images))
 
     def _read(self, positions: np.ndarray) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        return self.images[torch.from_numpy(positions)], _at(self.labels, positions), _at(self.targets, positions)
+        images = self.images[torch.from_numpy(positions)]
+        images = as_floats(images, self.span) if self.span else images
+        return images, _at(self.labels, positions), _at(self.targets, positions)
+
+    @property
+    def levels(self) -> int:
+        if self.grid is None:
+            self.grid = levels_of(self.span, self.images.is_floating_point()) if self.span else grid_of(self.images)
+        return self.grid
+
+    def adjusted(self, canvas: tuple[int, int] | None, first_label: int) -> "ArrayData":
+        """The selected images on a canvas, with labels that count from 0."""
+        adjusted = copy.copy(self)
+        adjusted.selection, adjusted.first_label = np.arange(self.count), self.first_label + first_label
+        adjusted.labels, adjusted.targets = (
+            None if values is None else values[self.selection] - first_label for values in (self.labels, self.targets)
+        )
+        if not canvas or canvas == self.images.shape[-2:]:
+            whole = np.array_equal(self.selection, np.arange(len(self.images)))
+            adjusted.images = self.images if whole else self.images[self.selection]
+            return adjusted
+        levels, shape = self.levels, (self.count, self.images.shape[1], *canvas)
+        dtype = torch.uint8 if levels == BYTE_LEVELS else torch.promote_types(self.images.dtype, torch.float32)
+        what = f"{self.count:,} images of {canvas[0]} x {canvas[1]}"
+        check_fits(math.prod(shape) * dtype.itemsize, what, "Give a smaller --size, or fewer images with --limit.")
+        adjusted.images = torch.empty(shape, dtype=dtype, device=self.images.device)
+        for rows in slices(self.count, max(1, 2**24 // max(math.prod(shape[1:]), self.images[0].numel()))):
+            part = on_canvas(as_floats(self.images[self.selection[rows]], self.span), canvas)
+            if levels != FINEST_LEVELS:
+                part = part.mul_(levels).round_() if levels == BYTE_LEVELS else part.mul_(levels).round_().div_(levels)
+            adjusted.images[rows] = part
+        adjusted.span, adjusted.grid, adjusted.resized = None, levels, not self.span
+        return adjusted
 
     def all_labels(self) -> Tensor | None:
         return self._renumbered(_at(self.labels, self.selection))
 
     def identity(self) -> str:
-        return fingerprint([self.images.shape, self.images, self.labels, self.targets, self.selection])
+        images = self.images
+        if self.resized and images.is_floating_point():  # format 1 kept resized images as bytes
+            images = images.mul(255).round_().to(torch.uint8)
+        return fingerprint([images.shape, images, self.labels, self.targets, self.selection, *(self.span or ())])
 
     def content(self) -> str:
         parts = (self.images[ids] for ids in torch.from_numpy(self.selection).split(256))
-        return fingerprint(itertools.chain([self.images.shape[1:]], parts))
+        return fingerprint(itertools.chain([self.images.shape[1:]], parts, self.span or ()))
 
 
 class FileData(IndexedData):
@@ -181,16 +242,42 @@ class FileData(IndexedData):
 
     def __init__(self, name: str, listing: Listing, framing: Framing, first_label: int | None) -> None:
         super().__init__(name, len(listing.paths))
-        self.listing, self.framing, self.first_label = listing, framing, first_label
+        self.listing, self.framing, self.given_first = listing, framing, first_label
+        self.survey: Survey | None = None
+        self.surveyed_positions = self.selection[:0]
         self.first_read: tuple[Path, torch.Size] | None = None
         self.notes, self.labels, self.targets = tuple(listing.notes), None, None
         self._match_labels(framing.info)
+
+    def paths(self) -> Iterator[Path]:
+        return (self.listing.paths[int(position)] for position in self.selection)
+
+    def surveyed(self) -> Self:
+        """The data, once its files are known to be readable and to have a plain range."""
+        if self.survey is not None:
+            return self
+        checked = copy.copy(self)
+        checked.survey, checked.surveyed_positions = survey(self.paths(), self.framing), self.selection
+        checked.framing, checked.notes = replace(self.framing, surveyed=True), (*self.notes, *checked.survey.notes)
+        return checked
+
+    @property
+    def levels(self) -> int:
+        return self.survey.levels if self.survey else self.surveyed().levels
+
+    def check_sizes(self) -> None:
+        if self.survey is None or self.framing.canvas or self.framing.info.size:
+            return
+        chosen = np.isin(self.surveyed_positions, self.selection)
+        examples = np.sort(np.unique(self.survey.shapes[chosen], return_index=True)[1])
+        for position in self.surveyed_positions[chosen][examples]:
+            self._read(position[None])  # which compares it with the first
 
     def framed_for(self, info: ModelInfo) -> Self:
         matched = copy.copy(self)
         # Pictures that were loaded for a model with a size keep that crop, so that another model sees the same images.
         if not self.framing.info.size:
-            matched.framing, matched.first_read = Framing(info, self.framing.canvas), None
+            matched.framing, matched.first_read = replace(self.framing, info=info), None
         return matched
 
     def labelled_for(self, info: ModelInfo) -> Self:
@@ -203,12 +290,13 @@ class FileData(IndexedData):
         if listing.labels is None:
             return
         known = replace(info, class_names=None) if listing.by_index else info
-        indices, self.rule = class_indices(listing.labels + (listing.targets or []), known, listing.folders)
+        written = {*listing.labels, *(listing.targets or ())}
+        indices, self.rule = class_indices(list(written), known, listing.folders or listing.columns)
+        self.first_label = 0
         if self.rule == "number":
-            first = (
-                int(listing.counts_from_one and info.classes != 1001) if self.first_label is None else self.first_label
-            )
-            indices = {label: index - first for label, index in indices.items()}
+            usual = int(listing.counts_from_one and info.classes != 1001)
+            self.first_label = usual if self.given_first is None else self.given_first
+            indices = {label: index - self.first_label for label, index in indices.items()}
         if self.rule == "alphabetical order" and len(indices) == 1 and info.classes and listing.folders:
             raise InputError(
                 f"{self.name} holds the one folder {listing.folders[0]!r}, which names no class of the model. "
@@ -216,6 +304,8 @@ class FileData(IndexedData):
             )
         self.class_names = tuple(indices) if self.rule == "alphabetical order" else None
         self.folder_classes = indices if listing.folders or self.class_names else None
+        if listing.columns and self.class_names:
+            self.rule = "the columns' order"
         self.labels = torch.tensor([indices[label] for label in listing.labels])
         self.targets = torch.tensor([indices[label] for label in listing.targets]) if listing.targets else None
 
@@ -229,12 +319,14 @@ class FileData(IndexedData):
                     f"{path} has shape {tuple(images[-1].shape)}, but {first} has {tuple(shape)}. "
                     "Give the size that the model needs: --size N (size=N in load_data)."
                 )
+        if len({image.dtype for image in images}) > 1:  # 8-bit files among deep ones
+            images = list(map(as_floats, images))
         return torch.stack(images), _at(self.labels, positions), _at(self.targets, positions)
 
     def is_attacked(self) -> bool:
         """Whether these are the adversarial images that a run saved."""
-        with opened(self.listing.paths[self.selection[0]]) as image:
-            return PREPARED in image.info
+        with decoded(next(self.paths())) as image:
+            return image.prepared if isinstance(image, Deep) else PREPARED in image.info
 
     def _names(self, positions: np.ndarray) -> list[str]:
         return [self.listing.names[position] for position in positions]
@@ -251,16 +343,17 @@ class FileData(IndexedData):
         return _at(self.labels, self.selection)
 
     def identity(self) -> str:
-        sizes = [self.listing.paths[position].stat().st_size for position in self.selection]
+        sizes = [path.stat().st_size for path in self.paths()]
         framing = self.framing.canvas, self.framing.info.size
-        return fingerprint([self._names(self.selection), sizes, self.all_labels(), self.targets, framing])
+        span = self.framing.range or ()
+        return fingerprint([self._names(self.selection), sizes, self.all_labels(), self.targets, framing, *span])
 
     def content(self) -> str:
-        paths = (self.listing.paths[position] for position in self.selection)
-        return fingerprint(np.fromfile(path, np.uint8) for path in paths)
+        files = (np.fromfile(path, np.uint8) for path in self.paths())
+        return fingerprint(itertools.chain(files, self.framing.range or ()))
 
     def files(self) -> list[Path]:
-        return [*self.origin, *(self.listing.paths[position] for position in self.selection)]
+        return [*self.origin, *self.paths()]
 
 
 def _at(values: Tensor | None, positions: np.ndarray) -> Tensor | None:
