@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from bandprobe.core.errors import InputError, quoted, suggest
-from bandprobe.data.classes import as_number
 from bandprobe.data.finder import Finder
 from bandprobe.data.pictures import EXTENSIONS
 from bandprobe.data.sheets import Reading, Row
@@ -57,7 +56,10 @@ def plain(name: str) -> str:
 @functools.lru_cache(64)
 def is_on(cell: str) -> bool | None:
     """A cell of a one-hot row, or None if it cannot be one."""
-    number = {"": 0, "false": 0, "true": 1}.get(cell.lower(), as_number(cell))
+    try:
+        number = float({"": "0", "false": "0", "true": "1"}.get(cell.lower(), cell).replace(",", "."))
+    except ValueError:
+        return None
     return bool(number) if number in (0, 1) else None
 
 
