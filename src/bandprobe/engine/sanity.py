@@ -12,7 +12,7 @@ from bandprobe.core.errors import InputError
 from bandprobe.core.findings import Finding
 from bandprobe.core.statistics import wilson_interval
 from bandprobe.data.datasets import DatasetData
-from bandprobe.data.matching import check_range
+from bandprobe.data.matching import check_range, shift_remedy
 from bandprobe.data.sources import Batch, Data, FileData, IndexedData
 from bandprobe.engine.session import Matched
 from bandprobe.models.adapter import predictions
@@ -83,7 +83,7 @@ def check_clean_accuracy(model: TestedModel, images: Matched, reject: int | None
         and accuracy <= chance + 0.1
         and wilson_interval(accuracy, len(sample))[1] < chance + (1 - chance) / 4
     )
-    explanations = [_shifted(predicted, sample.labels)]
+    explanations = [_shifted(data, classes, predicted, sample.labels)]
     if near_chance or data.folder_classes:
         explanations.append(_reordered(data, predicted, sample.labels))
     cause = max(filter(None, explanations), key=lambda each: each[0], default=(0, None))[1]
@@ -121,12 +121,12 @@ def _far_better(other: Tensor, right: Tensor, least_gain: float = 0.2) -> bool:
     return won - lost >= max(least_gain * len(right), 3 * math.sqrt(won + lost), 1)
 
 
-def _shifted(predicted: Tensor, labels: Tensor) -> tuple[int, str] | None:
+def _shifted(data: Data, classes: int, predicted: Tensor, labels: Tensor) -> tuple[int, str] | None:
     for shift in (-1, 1):
         if _far_better(right := predicted == labels + shift, predicted == labels, 0.4) and len(labels.unique()) > 2:
             return int(right.sum()), (
                 f"The labels look off by one: {'adding' if shift > 0 else 'subtracting'} 1 gives "
-                f"{right.float().mean():.0%}. Fix them, or pass --first-label {-shift}."
+                f"{right.float().mean():.0%}. {shift_remedy(data, labels, shift, classes)}"
             )
     return None
 
