@@ -46,7 +46,7 @@ def test_links_lead_somewhere(page):
 
 @pytest.fixture
 def no_downloads(monkeypatch):
-    monkeypatch.setattr("bandprobe.data.loading._download", lambda *_: bp.load_data(patterns(20)))
+    monkeypatch.setattr("bandprobe.data.paths._download", lambda *_: bp.load_data(patterns(20)))
 
 
 def test_the_commands_parse_and_their_specs_build(no_downloads):
