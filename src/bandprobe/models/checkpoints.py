@@ -1,27 +1,26 @@
 """Other people's checkpoints, read without running any code that they hold."""
 
-import argparse
-import pickle
-import warnings
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from bandprobe.core.errors import InputError, brief
 from bandprobe.core.progress import log
+from bandprobe.models.heads import last_layer, layers_of, resize_layer
+from bandprobe.models.program_files import program_kind
+from bandprobe.models.torch_files import read_torch_file
 from bandprobe.networks.weights import load_tensors
 
 _HOLDERS = ("state_dict", "model_state_dict", "model", "net", "network", "model_state", "weights")
 _WRAPPERS = ("module", "_orig_mod")
-# Plain data that training scripts store beside the weights.
-_HARMLESS: list[Any] = [
-    argparse.Namespace, type(Path()), np.dtype, np.float64(0).__reduce__()[0],
-    *(type(np.dtype(kind)) for kind in ("float32", "float64", "int64")),
-]  # fmt: skip
+_AVERAGED = re.compile(r"(^|[._])(ema|swa|avg|averaged|shadow)(model|net)?\d*[._]", re.IGNORECASE)
+# torchvision's published DenseNets say `norm.1` where the network says `norm1`.
+_DENSE = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12])")
+# The heads of these networks that only training uses, so that a checkpoint may have them or not.
+_AUXILIARY = {"Inception3": ("AuxLogits",), "InceptionV3": ("AuxLogits",), "GoogLeNet": ("aux1", "aux2")}
 
 
 def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -32,21 +31,9 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         start = file.read(256).lstrip()
     if start.startswith((b"<", b"version https://git-lfs")):
         raise InputError(f"{path} is a web page or a Git LFS pointer, not a checkpoint. Download the raw file.")
-    try:
-        with torch.serialization.safe_globals(_HARMLESS), warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:
-        if "TorchScript" in str(error):
-            raise InputError(
-                f"{path} is a TorchScript program. Load it in a function of your own: --model file.py:function."
-            ) from None
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-            raise InputError(
-                f"{path} holds Python objects, and loading them would run code. "
-                "Save only the weights: torch.save(model.state_dict(), FILE)."
-            ) from None
-        raise InputError(f"{path} is cut off or is no checkpoint ({type(error).__name__}). Copy it again.") from None
-    return _state_dict_in(content, path), {}
+    if kind := program_kind(path):
+        raise InputError(f"{path} is a whole model in {kind} form, not a checkpoint. Give it as the model: --model.")
+    return _state_dict_in(read_torch_file(path), path), {}
 
 
 def _state_dict_in(content: Any, path: Path) -> dict[str, Tensor]:
@@ -62,25 +49,22 @@ def _state_dict_in(content: Any, path: Path) -> dict[str, Tensor]:
 
 def load_state(network: nn.Module, state: dict[str, Tensor], origin: object) -> int | None:
     """Load every weight or fail. Returns the new number of classes if the head had to be resized."""
-    wanted = network.state_dict()
-    state = _renamed(state, list(wanted))
-    missing = [key for key in wanted if key not in state and not key.endswith("num_batches_tracked")]
+    wanted, auxiliary = network.state_dict(), _auxiliary_prefixes(network)
+    if not any(key.endswith("_mask") for key in wanted):
+        state = _unpruned(state)
+    state = _renamed(state, list(wanted), origin)
+    state = {key: value for key, value in state.items() if key in wanted or not key.startswith(auxiliary)}
+    needed = (key for key in wanted if not key.endswith("num_batches_tracked") and not key.startswith(auxiliary))
+    missing = [key for key in needed if key not in state]
     extra = [key for key in state if key not in wanted]
     if missing or extra:
         problem = f"lacks {len(missing)} of the model's weights" if missing else f"has {len(extra)} weights too many"
         raise InputError(f"{origin} {problem}, such as {(missing or extra)[0]!r}. Name the model it was saved from.")
-    classes = None
-    if head := last_layer(network):
-        name, layer = head
-        before, saved = layer.weight.shape, state[f"{name}.weight".lstrip(".")].shape
-        if before[0] != saved[0] and before[1:] == saved[1:]:
-            classes = saved[0]
-            # Auxiliary heads change with the main one.
-            for other_name, other in _layers(network):
-                if len(other.weight) == before[0] and len(state[f"{other_name}.weight".lstrip(".")]) == classes:
-                    resize_layer(other, classes)
+    classes = _fit_heads(network, state, auxiliary)
+    whole = network.state_dict()
+    whole.update(state)  # in place, which keeps the layers' version numbers that some of them ask for
     try:
-        network.load_state_dict({**network.state_dict(), **state})
+        network.load_state_dict(whole)
     except RuntimeError as error:
         detail = str(error).splitlines()[-1].strip().rstrip(".")
         raise InputError(
@@ -89,26 +73,38 @@ def load_state(network: nn.Module, state: dict[str, Tensor], origin: object) -> 
     return classes
 
 
-def last_layer(network: nn.Module) -> tuple[str, nn.Linear | nn.Conv2d] | None:
-    return layers[-1] if (layers := _layers(network)) else None
+def _auxiliary_prefixes(network: nn.Module) -> tuple[str, ...]:
+    return tuple(
+        f"{name}.{head}.".lstrip(".")
+        for name, module in network.named_modules()
+        for head in _AUXILIARY.get(type(module).__name__, ())
+        if type(module).__module__.startswith(("torchvision.", "timm."))
+    )
 
 
-def _layers(network: nn.Module) -> list[tuple[str, nn.Linear | nn.Conv2d]]:
-    return [
-        (name, layer)
-        for name, layer in network.named_modules()
-        if isinstance(layer, nn.Linear | nn.Conv2d) and "weight" in layer._parameters
-    ]
+def _fit_heads(network: nn.Module, state: dict[str, Tensor], auxiliary: tuple[str, ...]) -> int | None:
+    """Resize the last layer to its saved size, with every other head that changed as it did."""
+    if not (head := last_layer(network)):
+        return None
+    before, saved = head[1].weight.shape, state[f"{head[0]}.weight".lstrip(".")].shape
+    classes = saved[0] if before[0] != saved[0] and before[1:] == saved[1:] else None
+    for name, layer in layers_of(network):
+        rows = len(layer.weight), len(state.get(key := f"{name}.weight".lstrip("."), layer.weight))
+        if rows == (before[0], classes) or (key.startswith(auxiliary) and rows[0] != rows[1]):
+            resize_layer(layer, rows[1])
+    return classes
 
 
-def resize_layer(layer: nn.Linear | nn.Conv2d, outputs: int) -> None:
-    layer.weight = nn.Parameter(layer.weight.new_zeros(outputs, *layer.weight.shape[1:]))
-    if layer.bias is not None:
-        layer.bias = nn.Parameter(layer.bias.new_zeros(outputs))
-    setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", outputs)
+def _unpruned(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`torch.nn.utils.prune` saves each weight as the original and a mask, whose product the network uses."""
+    state = dict(state)
+    for name in [key.removesuffix("_orig") for key in state if key.endswith("_orig")]:
+        if f"{name}_mask" in state:
+            state[name] = state.pop(f"{name}_orig") * state.pop(f"{name}_mask")
+    return state
 
 
-def _renamed(state: dict[str, Tensor], wanted: list[str]) -> dict[str, Tensor]:
+def _renamed(state: dict[str, Tensor], wanted: list[str], origin: object) -> dict[str, Tensor]:
     """Match names across DataParallel, torch.compile and a wrapper's attribute such as `model.`."""
 
     def bare(key: str) -> str:
@@ -116,13 +112,27 @@ def _renamed(state: dict[str, Tensor], wanted: list[str]) -> dict[str, Tensor]:
 
     names = {bare(key): key for key in wanted}
     renamed = {bare(key): value for key, value in state.items()}
-    first = next(iter(names), "")
-    prefixes = {key.removesuffix(first) for key in renamed if key.endswith(f".{first}")}
-    if first not in renamed and prefixes:
-        prefix = "model." if "model." in prefixes else min(prefixes)
-        if outside := [key for key in renamed if not key.startswith(prefix)]:
-            log.info(
-                "Loaded the weights under %r, and passed over %d others, such as %r.", prefix, len(outside), outside[0]
-            )
-        renamed = {key.removeprefix(prefix): value for key, value in renamed.items() if key.startswith(prefix)}
-    return {names.get(key, key): value for key, value in renamed.items()}
+    prefix = _prefix(set(renamed), list(names), origin)
+    inside = {key.removeprefix(prefix): value for key, value in renamed.items() if key.startswith(prefix)}
+    inside = {key: value for key, value in inside.items() if key in names or not _AVERAGED.search(key)}
+    if outside := [key for key in renamed if not key.startswith(prefix) or key.removeprefix(prefix) not in inside]:
+        log.info(
+            "Loaded the weights under %r, and passed over %d others, such as %r.", prefix, len(outside), outside[0]
+        )
+    return {names.get(key) or names.get(_DENSE.sub(r"\1\2", key), key): value for key, value in inside.items()}
+
+
+def _prefix(saved: set[str], wanted: list[str], origin: object) -> str:
+    """What precedes the names of the trained network's weights, in a file that may hold other copies of it."""
+    first = wanted[0] if wanted else ""
+    prefixes = {key.removesuffix(first) for key in saved if f".{key}".endswith(f".{first}")}
+    found = {prefix: sum(prefix + key in saved for key in wanted) for prefix in prefixes}
+    fullest = sorted(prefix for prefix in prefixes if found[prefix] == max(found.values()))
+    trained = [prefix for prefix in fullest if not _AVERAGED.search(prefix)] or fullest
+    usual = [prefix for prefix in ("", *(f"{holder}." for holder in _HOLDERS)) if prefix in trained]
+    if len(trained) > 1 and not usual:
+        raise InputError(
+            f"{origin} holds the network under both {trained[0]!r} and {trained[1]!r}. "
+            "Save the state dict of the one to evaluate alone."
+        )
+    return (usual or trained or [""])[0]
