@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from bandprobe.core.batching import BatchLimit
 from bandprobe.core.errors import InputError
 from bandprobe.core.randomness import Draws
-from bandprobe.models.classifier import Model, first_weight, info_of, scores_in
+from bandprobe.models.classifier import Model, are_probabilities, as_logits, first_weight, info_of, scores_in
+from bandprobe.models.subsets import deferred, restricted
 
 
 def unwrapped(model: Model) -> Model:
@@ -29,7 +30,7 @@ class Adapter:
         self.model, self.limit = model, limit
         self.passes: Counter[str] = Counter() if passes is None else passes
         self.like: Tensor | None = like if (like := first_weight(model)).numel() else None
-        self.outputs = info_of(model).outputs
+        self.outputs, self.among = info_of(model).outputs, info_of(model).among
         self.classes: int | None = None  # known after the first call
         self.needs_autograd = False
         self.refused_sizes: set[torch.Size] = set()
@@ -37,7 +38,7 @@ class Adapter:
     def around(self, model: Model) -> "Adapter":
         """An adapter for a stand-in of this model, which shares its batch limit and its count of passes."""
         other = Adapter(model, self.limit, self.passes)
-        other.outputs, other.needs_autograd = self.outputs, self.needs_autograd
+        other.outputs, other.among, other.needs_autograd = self.outputs, self.among, self.needs_autograd
         return other
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -47,11 +48,13 @@ class Adapter:
         if self.outputs is None:
             self.outputs = "probabilities" if self._gives_probabilities(images, scores.detach()) else "logits"
         self.classes = max(2, scores.shape[1])
-        return as_logits(scores, self.outputs == "probabilities")
+        logits = as_logits(scores, self.outputs == "probabilities")
+        return restricted(logits, self.among) if self.among else logits
 
     def scores(self, images: Tensor) -> Tensor:
         like = images if self.like is None else self.like
-        output = self._call(images.to(like.device, like.dtype, copy=True))
+        with deferred(self.among):
+            output = self._call(images.to(like.device, like.dtype, copy=True))
         if output.ndim == 0 or (len(images) == 1 and len(output) != 1 and output.ndim == 1):
             output = output[None]  # the model squeezed a batch of one
         if len(output) != len(images) or sum(side > 1 for side in output.shape[1:]) > 1:
@@ -85,7 +88,7 @@ class Adapter:
         if scores.min() < 0 or scores.max() > 1:
             return False
         if scores.shape[1] > 1:
-            return bool(((scores.sum(1) - 1).abs() < 0.02).all())
+            return are_probabilities(scores)
         # A lone logit may lie in [0, 1] on these images by chance, but not on wild ones and their negatives too.
         image = images[:1].detach()
         noise = Draws.of(0, torch.zeros(1, device=images.device)).normal(*images.shape[1:]).to(images)
@@ -99,12 +102,6 @@ class Adapter:
                 if score.min() < 0 or score.max() > 1:
                     return False
         return True
-
-
-def as_logits(scores: Tensor, probabilities: bool) -> Tensor:
-    if scores.shape[1] == 1:
-        scores = torch.cat([1 - scores if probabilities else torch.zeros_like(scores), scores], 1)
-    return (scores + torch.finfo(scores.dtype).tiny).log() if probabilities else scores
 
 
 def predictions(logits: Tensor) -> Tensor:

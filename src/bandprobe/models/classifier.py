@@ -11,9 +11,11 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from bandprobe.core.errors import InputError
-from bandprobe.models.checkpoints import last_layer
+from bandprobe.models.heads import last_layer
+from bandprobe.models.subsets import is_deferred, restricted
 
 Model = Callable[..., Any]
+SCORE_NAMES = ("logits", "logit", "out", "output", "outputs", "scores", "probs", "probabilities", "pred")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class ModelInfo:
     outputs: str | None = None  # "logits" or "probabilities"
     options: Mapping[str, Any] = field(default_factory=dict)  # that `load_model` was given, for a run's record
     files: tuple[Path, ...] = ()  # that it was read from, which no run may replace
+    bgr: bool = False  # the network takes blue first, so the model swaps the channels of its RGB input
+    among: tuple[int, ...] | None = None  # the only classes that can win, in rising order
 
 
 class Classifier(nn.Module):
@@ -45,6 +49,8 @@ class Classifier(nn.Module):
         self.architecture: dict[str, Any] = {"kind": "own"}  # how a weight file says to rebuild the network
         self.card: dict[str, Any] = {}
         self.training = getattr(network, "training", False)
+        if info.bgr or info.among:
+            self._conventions = info.bgr, info.among  # a model's fingerprint reads this, and not `info`
         like = first_weight(network)
         for name, values in (("mean", mean), ("std", std)):
             self.register_buffer(name, like.new_tensor(values).view(-1, 1, 1), persistent=False)
@@ -57,7 +63,31 @@ class Classifier(nn.Module):
             x = resized(x, self.info.size)
         if x.shape[1] == 1 and self.info.channels:
             x = x.expand(-1, self.info.channels, -1, -1)
-        return scores_in(self.network((x - self.mean) / self.std), self.network)
+        if self.info.bgr and x.shape[1] >= 3:
+            x = x[:, [2, 1, 0, *range(3, x.shape[1])]]
+        scores = scores_in(self.network((x - self.mean) / self.std), self.network)
+        if not self.info.among or is_deferred(self.info.among):
+            return scores
+        scores = scores.reshape(len(x), -1)
+        if self.info.outputs == "probabilities" or (self.info.outputs is None and are_probabilities(scores)):
+            return restricted(as_logits(scores, True), self.info.among).softmax(1)
+        return restricted(scores, self.info.among)
+
+    def description(self) -> dict[str, Any]:
+        """What a weight file must say for `load_model` to put the same model round its network."""
+        fields = ("classes", "class_names", "channels", "size", "bgr", "among")
+        statistics = {"mean": self.mean.flatten().tolist(), "std": self.std.flatten().tolist()}
+        return {name: getattr(self.info, name) for name in fields} | statistics
+
+
+def are_probabilities(scores: Tensor) -> bool:
+    return bool(scores.min() >= 0 and scores.max() <= 1 and ((scores.sum(1) - 1).abs() < 0.02).all())
+
+
+def as_logits(scores: Tensor, probabilities: bool) -> Tensor:
+    if scores.shape[1] == 1:
+        scores = torch.cat([1 - scores if probabilities else torch.zeros_like(scores), scores], 1)
+    return (scores + torch.finfo(scores.dtype).tiny).log() if probabilities else scores
 
 
 def resized(x: Tensor, size: Sequence[int]) -> Tensor:
@@ -84,7 +114,7 @@ def scores_in(output: Any, model: object = None) -> Tensor:
         return scores_in(output.logits)
     if isinstance(output, Mapping):
         names = {str(key).lower(): key for key in output}
-        for name in ("logits", "logit", "out", "output", "outputs", "scores", "probs", "probabilities", "pred"):
+        for name in SCORE_NAMES:
             if name in names:
                 return scores_in(output[names[name]])
         if len(output) == 1:
