@@ -9,6 +9,7 @@ import typer
 from helpers import patterns, save_folder
 
 import bandprobe as bp
+from bandprobe.attacks.evidence import _DOUBTS
 from bandprobe.cli.main import app
 from bandprobe.core.registry import HOMES, components
 from bandprobe.core.usercode import is_reference
@@ -91,7 +92,7 @@ def test_every_component_is_in_the_manual(kind):
 
 def test_every_finding_is_in_the_manual():
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
-    codes = {*re.findall(r'(?:Finding|doubt)\(\s*"(\w+)"', source), *_REMARKS}
+    codes = {*re.findall(r'(?:Finding|doubt)\(\s*"(\w+)"', source), *_REMARKS, *_DOUBTS}
     assert codes == set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/findings.md").read_text(), re.MULTILINE))
 
 

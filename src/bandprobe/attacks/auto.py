@@ -1,30 +1,23 @@
-"""`auto`: successive halving over (image, rival class) pairs, then more wherever the evidence asks for it."""
+"""`auto`: search on the best view of the model, go on wherever more effort pays, and then test the verdict."""
 
-import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from bandprobe.attacks import losses
+import torch
+
+from bandprobe.attacks import evidence
 from bandprobe.attacks.campaign import Campaign
-from bandprobe.attacks.criterion import pick
-from bandprobe.attacks.escalation import check_scores, escalate, exhaust, persist
+from bandprobe.attacks.escalation import escalate, exhaust, persist, sample_of_survivors
+from bandprobe.attacks.halving import Search
 from bandprobe.attacks.loop import GradientAttack
 from bandprobe.attacks.problem import Attack, Oracle, Outcome, Problem
 from bandprobe.attacks.stages import STEADYING
 from bandprobe.attacks.steppers import Cosine
 from bandprobe.core.registry import build
 
-RIVALS = 9
-INNER_LOGITS = "on the inner logits"  # the view that looks behind reworked scores
-# Each round: its steps, its first step in eps, and the share of the clean margin above which a pair is then dropped.
-ROUNDS = ((1, 1.0, 0.7), (4, 0.8, 0.2), (15, 0.8, 0.04), (50, 1.5, 0.0))
-# A random model's gradients are noisy, so rounds are longer, average more draws, and drop less.
-RANDOM_ROUNDS = ((5, 1.0, 0.6, 1), (15, 0.5, 0.25, 2), (25, 0.4, 0.0, 4))
-RANDOM_RIVALS_KEPT = (4, 2, 0)
-FEW_LEFT = 0.05  # with no more survivors than this, no better gradient could lower the figure by much
-# Each try against a model that rejects: the weight of acceptance, the steps, and the first step in eps.
-REJECTION_TRIES = ((1.0, 20, 0.3), (5.0, 40, 0.15), (0.2, 40, 0.4))
-# How far past both boundaries those keep pushing, in clean margins. A random model needs room for its next draw.
-ROOM, ROOM_IF_RANDOM = 0.1, 1.0
+FAINT = 0.02  # noise that moves the margin by less than this share of a typical one is searched as if it were none
+PROMISING = 0.1  # a view that takes this share of the clean margin off some survivors gets a whole search
+TRY = GradientAttack(12, Cosine(0.6), STEADYING)
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,7 +25,6 @@ class Auto(Attack):
     thorough: bool = False
     passes: int | None = None
     needs_gradients = False
-
     adaptive = True
 
     def for_transfer(self) -> Attack:
@@ -45,80 +37,59 @@ class Auto(Attack):
         campaign = Campaign(problem, self.passes)
         if not problem.region.budgets().any():
             return campaign.outcome()
-        if problem.oracle.differentiable:
-            _slip_past(campaign)
-            _open(campaign)
-            for view, oracle in problem.views.items():
-                _try_view(campaign, f"steps {view}", oracle)
-            _halve(campaign)
-        if campaign.random:
-            persist(campaign, problem.views.values())
+        if campaign.random and (noise := _faint_noise(campaign)) is not None:
+            steady = replace(problem.oracle, random=False, draws=1, slack=problem.oracle.slack + 3 * noise)
+            views = {name: replace(view, draws=1, slack=steady.slack) for name, view in problem.views.items()}
+            campaign.take_over(_search(Campaign(replace(problem, oracle=steady, retire=True), self.passes), views))
+            persist(campaign, [])
         else:
-            escalate(campaign)
-            if INNER_LOGITS not in problem.views:
-                check_scores(campaign)
+            _search(campaign, problem.views)
         if self.thorough:
             exhaust(campaign)
-        misled = any(each.code == "gradients_mislead" for each in campaign.findings)
-        if problem.oracle.guessed and misled and len(campaign.survivors()) > FEW_LEFT * len(problem):
-            campaign.doubt(
-                "poor_gradient",
-                f"The identity is a poor gradient for {', '.join(problem.oracle.guessed)}. Declare that step as a "
-                "defence, with a differentiable imitation of it as its `surrogate`.",
-            )
+        evidence.gather(campaign, problem.views.values())
+        campaign.count_views()
         return campaign.outcome()
 
 
-def _slip_past(campaign: Campaign) -> None:
-    """For a model that may reject: steps that ask for a wrong answer and for its acceptance at once."""
-    criterion, logits = campaign.problem.criterion, campaign.clean_logits
-    if criterion.targeted or criterion.safe(logits).shape[1] == 1:
-        return
-    typical = float((pick(logits, criterion.labels) - criterion.wrong(logits).amax(1)).abs().median())
-    room = typical * (ROOM_IF_RANDOM if campaign.random else ROOM)
-    for weight, steps, size in REJECTION_TRIES:
-        loss = functools.partial(losses.wrong_and_accepted, weight=weight, room=room)
-        campaign.attempt("joint loss", GradientAttack(steps, Cosine(size), STEADYING, loss), campaign.survivors())
+def _search(campaign: Campaign, views: Mapping[str, Oracle]) -> Campaign:
+    oracle = campaign.problem.oracle
+    if oracle.differentiable:
+        Search(campaign).run()
+    # If the best gradient is only a rough guide, the runner-up is as likely to break an image that stood.
+    trusted = 0 if oracle.exact or oracle.costly else 1
+    useful = [
+        view
+        for place, (name, view) in enumerate(views.items())
+        if _second_opinion(campaign, name, view, place < trusted)
+    ]
+    if campaign.random:
+        persist(campaign, useful)
+    elif not (oracle.costly and campaign.few_left()):
+        escalate(campaign, useful)
+    return campaign
 
 
-def _try_view(campaign: Campaign, stage: str, view: Oracle) -> None:
-    rows = campaign.survivors()
-    if campaign.random or campaign.allowance is not None or not len(rows):
-        campaign.attempt(stage, GradientAttack(20, Cosine(0.5), STEADYING), rows, draws=2, view=view)
-        return
-    with campaign.charging(stage):
-        _open(own := Campaign(replace(campaign.problem[rows], oracle=view)))
-        _halve(own)
-        if stage.endswith(INNER_LOGITS):  # the model's own scores will be of no use to the later stages
-            escalate(own)
-    campaign.findings += [each for each in own.findings if each.inconclusive]
-    campaign.offer(stage, rows, own.found.point)
+def _second_opinion(campaign: Campaign, name: str, view: Oracle, trusted: bool) -> bool:
+    """Try another view on some survivors, and on all of them if it does better there or is `trusted`."""
+    stage, rows = f"steps on {name}", sample_of_survivors(campaign)[0]
+    if not len(rows) or (view.costly and not view.sketch and campaign.few_left()):
+        return False
+    campaign.second_opinions[stage] = name
+    before = campaign.found.margin[rows]
+    gain = (before - campaign.attempt(stage, TRY, rows, draws=2, view=view).margin) / campaign.scale[rows]
+    standing = int((campaign.found.margin >= 0).sum())
+    useful = bool(((campaign.found.margin[rows] < 0) & (before >= 0)).any() or gain.quantile(0.75) > PROMISING)
+    if useful or trusted:
+        Search(campaign, view, stage).run()
+    return useful or int((campaign.found.margin >= 0).sum()) < standing
 
 
-def _open(campaign: Campaign) -> None:
-    """Steps against all classes at once, for as long as they fool a good share. Weak models end here."""
-    stages = STEADYING if campaign.random else ()
-    for number, (steps, size) in enumerate(((8, 0.7), (20, 0.5)) if campaign.random else ((2, 1.0), (5, 0.6))):
-        rows = campaign.survivors()
-        attack = GradientAttack(steps, Cosine(size), stages)
-        start = campaign.found.point[rows] if number and campaign.random else None
-        campaign.attempt("untargeted steps", attack, rows, start=start, draws=1 + number)
-        if not campaign.random and (not len(rows) or campaign.done[rows].float().mean() < 0.4):
-            break
-
-
-def _halve(campaign: Campaign) -> None:
-    criterion, survivors = campaign.problem.criterion, campaign.survivors()
-    rivals = criterion[survivors].rivals(campaign.clean_logits[survivors], RIVALS)
-    rows, aims, start = survivors.repeat(rivals.shape[1]), rivals.T.flatten(), None
-    rounds = RANDOM_ROUNDS if campaign.random else [(*each, 1) for each in ROUNDS]
-    stages = STEADYING if campaign.random else ()
-    for number, (steps, size, cut, draws) in enumerate(rounds, 1):
-        attack = GradientAttack(steps, Cosine(size), stages, losses.margin)
-        result = campaign.attempt(f"halving round {number}", attack, rows, aims, start, draws)
-        kept = ~campaign.done[rows] & (result.margin - 2 * campaign.spread[rows] < cut * campaign.scale[rows])
-        if campaign.random:
-            # Noise lets most pairs through the cut, so each image also keeps only its most promising rivals.
-            ahead = (rows[:, None] == rows) & (result.margin < result.margin[:, None])
-            kept &= ahead.sum(1) < RANDOM_RIVALS_KEPT[number - 1]
-        rows, aims, start = rows[kept], aims[kept], result.point[kept]
+def _faint_noise(campaign: Campaign) -> float | None:
+    """The spread of the margin over draws, if it is too small to defend anything."""
+    part = campaign.problem[:16]
+    with campaign.charging("probes"):
+        margins = replace(part, oracle=replace(part.oracle, draws=4)).margins(
+            torch.zeros_like(part.region.clean), "noise"
+        )
+    spread = margins.std(0)
+    return float(spread.max()) if spread.median() > 0 and spread.max() < 2 * FAINT * campaign.scale.median() else None

@@ -9,12 +9,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from bandprobe.attacks.problem import Attack, Found, Oracle, Outcome, Problem
+from bandprobe.attacks.problem import Attack, Evidence, Found, Oracle, Outcome, Problem
 from bandprobe.core.findings import Finding
 
 # How many draws of a random model judge a candidate. An average over many draws is steadier, and needs fewer.
 CHECK_DRAWS, CHECK_DRAWS_OF_AVERAGE = 8, 2
 CONFIRMING_DRAWS = 24
+FEW_LEFT = 0.04
 
 
 class Search(Protocol):
@@ -35,6 +36,9 @@ class Campaign:
         self.spent: Counter[str] = Counter()
         self.tries: Counter[str] = Counter()
         self.findings: list[Finding] = []
+        self.evidence: Evidence = Counter()
+        self.searched: set[str] = set()  # the views that have had a whole search
+        self.second_opinions: dict[str, str] = {}  # the stages that do not follow the best gradient, with their views
         self.allowance = None if passes_per_image is None else passes_per_image * len(problem)
 
         with self.charging("probes"):
@@ -47,7 +51,40 @@ class Campaign:
 
     def outcome(self) -> Outcome:
         found_by = [self.stages[index] for index in self.found_by.tolist()] if self.stages else []
-        return Outcome(self.found.point, None, self.done, found_by, dict(self.spent), self.findings)
+        # A doubt is about the survivors, and says little if there are hardly any.
+        findings = [each for each in self.findings if each.code == "outside_threat" or not self.few_left()]
+        return Outcome(self.found.point, None, self.done, found_by, dict(self.spent), findings, self.evidence)
+
+    def take_over(self, other: "Campaign") -> None:
+        """Go on from where another campaign on the same images ended."""
+        self.found, self.found_by, self.stages, self.second_opinions = (
+            other.found,
+            other.found_by,
+            other.stages,
+            other.second_opinions,
+        )
+        self.spent.update(other.spent)
+        self.findings += other.findings
+        self.evidence.update(other.evidence)
+        self.searched |= other.searched
+
+    def few_left(self) -> bool:
+        """With so few survivors, no better attack could lower the figure by much."""
+        left = self.expected_survivors() if self.random else len(self.survivors())
+        return left <= max(0.5, FEW_LEFT * len(self.problem))
+
+    def count(self, check: str, hits: int, images: int) -> None:
+        self.evidence.update({(check, True): hits, (check, False): images - hits})
+
+    def count_views(self) -> None:
+        """Enter each view in the evidence, with the images that it broke."""
+        best = self.problem.oracle.name
+        views = [
+            self.second_opinions.get(self.stages[index], best)
+            for index in self.found_by[self.found.margin < 0].tolist()
+        ]
+        for view in dict.fromkeys([best, *self.second_opinions.values()]):
+            self.count(f"Broken through {view or 'scores alone'}", views.count(view), len(self.problem))
 
     def survivors(self) -> Tensor:
         return (~self.done).nonzero()[:, 0]
@@ -75,13 +112,12 @@ class Campaign:
         part = replace(part, draws=part.draws.split(torch.arange(len(rows), device=rows.device)))
         part = part if aims is None else part.aimed(aims)
         oracle = view or part.oracle
-        if self.random:
-            oracle = replace(oracle, classify=oracle.sketch or oracle.classify, draws=draws)
-        part = replace(part, oracle=oracle, retire=part.retire and view is None)
-        if not len(rows) or not self._can_afford(len(rows) * search.cost() * oracle.draws):
+        oracle = replace(oracle, classify=oracle.sketch or oracle.classify, draws=draws if self.random else 1)
+        part = replace(part, oracle=oracle, retire=part.retire and oracle.judges and not oracle.sketch)
+        if not len(rows) or not self.can_afford(len(rows) * search.cost() * oracle.draws):
             return Found(Found.nothing(part).point if start is None else start, self.found.margin[rows])
         with self.charging(stage):
-            return self._record(stage, rows, part, search.search(part, start), measured=part.retire)
+            return self._record(stage, rows, part, search.search(part, start), measured=part.retire and view is None)
 
     def offer(self, stage: str, rows: Tensor, point: Tensor) -> None:
         """Consider points that were found some other way."""
@@ -92,7 +128,7 @@ class Campaign:
     def confirm(self, rows: Tensor | slice = slice(None)) -> None:
         """Measure a random model's best points afresh, and reopen the images that were only fooled by luck."""
         oracle = self.problem.oracle
-        draws = CONFIRMING_DRAWS // (4 if oracle.sketch else 1)
+        draws = CONFIRMING_DRAWS // (4 if oracle.averages else 1)
         part = replace(self.problem[rows], oracle=replace(oracle, draws=draws))
         self.tries["confirming"] += 1
         with self.charging("probes"):
@@ -104,7 +140,7 @@ class Campaign:
         spread = torch.zeros_like(result.margin)
         if not measured:
             oracle = self.problem.oracle
-            draws = (CHECK_DRAWS_OF_AVERAGE if oracle.sketch else CHECK_DRAWS) if self.random else 1
+            draws = (CHECK_DRAWS_OF_AVERAGE if oracle.averages else CHECK_DRAWS) if self.random else 1
             margins = replace(part, oracle=replace(oracle, draws=draws)).margins(result.point, "check")
             result = Found(result.point, margins.mean(0).to(result.margin))
             if self.random:
@@ -132,7 +168,7 @@ class Campaign:
         yield
         self.spent[stage] += self.problem.oracle.passes.total() - before
 
-    def _can_afford(self, passes: int) -> bool:
+    def can_afford(self, passes: int) -> bool:
         if self.allowance is None or self.spent.total() + passes <= self.allowance:
             return True
         self.doubt("out_of_passes", "The pass budget ran out before the search had finished.")
@@ -152,13 +188,31 @@ class InEveryView(Attack):
     def run(self, problem: Problem) -> Outcome:
         campaign = Campaign(problem)
         for view, oracle in {"": problem.oracle, **problem.views}.items():
-            stage, rows = f"{self.spec} {view}".strip(), campaign.survivors()
+            stage, rows = f"{self.spec} on {view}" if view else self.spec, campaign.survivors()
             if not len(rows):
                 break
-            part = replace(campaign.problem[rows], oracle=oracle, retire=problem.retire and not view)
+            part = replace(campaign.problem[rows], oracle=oracle, retire=problem.retire and oracle.judges)
             with campaign.charging(stage):
                 outcome = self.attack.run(part)
             points, findings = outcome.as_points(part.region)
             campaign.findings += findings
             campaign.offer(stage, rows, points)
         return campaign.outcome()
+
+
+class Strictly(Attack):
+    """An attack that is held strictly to its band, though the threat would allow what clipping leaks."""
+
+    def __init__(self, attack: Attack) -> None:
+        self.attack, self.spec, self.needs_gradients, self.adaptive = (
+            attack,
+            attack.spec,
+            attack.needs_gradients,
+            attack.adaptive,
+        )
+
+    def run(self, problem: Problem) -> Outcome:
+        region = problem.region.strictly()
+        outcome = self.attack.run(replace(problem, region=region, starts={}))
+        # The search that follows, in all that the threat allows, has the last word on the evidence.
+        return replace(outcome, points=None, images=outcome.as_images(region)[0], findings=[], evidence=Counter())

@@ -4,6 +4,7 @@ Every challenger is first tried on a small sample of survivors. How far it lower
 reach, and it is then run on just the images within that reach, with rising effort until it stops breaking any.
 """
 
+import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
@@ -12,13 +13,13 @@ from torch import Tensor
 
 from bandprobe.attacks import losses
 from bandprobe.attacks.campaign import Campaign
+from bandprobe.attacks.evidence import EFFORT
 from bandprobe.attacks.loop import GradientAttack
 from bandprobe.attacks.problem import Found, Oracle
 from bandprobe.attacks.square import Square
 from bandprobe.attacks.stages import STEADYING, Jitter, Momentum
 from bandprobe.attacks.steppers import Adaptive, Cosine
 from bandprobe.core.findings import Finding
-from bandprobe.core.rows import choose
 
 NEAREST, OTHERS = 12, 6  # the sample: the survivors nearest to the boundary, and some from all over
 # Restarts that end this share of the clean margin apart mean that the gradient leads to poor local optima.
@@ -26,6 +27,9 @@ ROUGH = 0.025
 MAX_SWEEPS, MAX_EFFORT, BISECTIONS = 10, 16, 12
 # A last sweep that still broke this share of the images leaves the verdict inconclusive.
 STILL_FALLING = 0.005
+ROUGH_REACH = 0.5  # how far from the boundary a rough gradient's search may have stopped short
+BY_SCORES = "search by scores"
+MORE_EFFORT = "The attack auto(thorough) would settle it."
 
 
 @dataclass
@@ -81,23 +85,51 @@ def _scores(campaign: Campaign, stage: str, rows: Tensor, effort: int) -> Found:
     return result
 
 
-def escalate(campaign: Campaign) -> None:
-    scores = Challenger("search by scores", _scores)
-    if campaign.problem.oracle.differentiable:
+def _longer(view: Oracle | None) -> Callable[[Campaign, str, Tensor, int], Found]:
+    """For a gradient that is only a rough guide: many steps with momentum, from the best point and from a fresh one."""
+
+    def run(campaign: Campaign, stage: str, rows: Tensor, effort: int) -> Found:
+        part = campaign.problem[rows]
+        start = torch.cat([campaign.found.point[rows], part.region.random_point(part.draws.fork(stage, effort))])
+        attack = GradientAttack(min(15 * effort, 100), Cosine(0.5), (Momentum(0.7 if effort % 3 == 2 else 0.9),))
+        return campaign.attempt(stage, attack, rows.repeat(2), start=start, view=view)
+
+    return run
+
+
+def escalate(campaign: Campaign, views: Collection[Oracle]) -> None:
+    """`views` are the others that have proved useful."""
+    scores, oracle = Challenger(BY_SCORES, _scores), campaign.problem.oracle
+    if oracle.differentiable:
+        campaign.second_opinions[BY_SCORES] = "a search by scores"
         challengers = [Challenger("restarts", _restarts), Challenger("smaller steps", _small_steps), scores]
+        challengers = challengers[: 2 if oracle.sketch else 3]
         patience = 3 if _gradients_mislead(campaign, challengers) else 1
+        rough = [None] * (not oracle.exact) + list(views)
+        challengers[:0] = [Challenger("longer steps", _longer(view), ROUGH_REACH) for view in rough]
     else:
         challengers, patience, scores.reach, scores.effort = [scores], 2, torch.inf, 4
         _search_blindly(campaign)
 
-    quiet = broken = 0
+    quiet = broken = standing = 0
     for _ in range(MAX_SWEEPS):
+        standing = len(campaign.survivors())
         broken = sum(_sweep(campaign, challenger) for challenger in challengers)
         quiet = 0 if broken else quiet + 1
         if quiet == patience:
-            return
+            break
+    campaign.count(EFFORT, broken, standing)
     if broken > STILL_FALLING * len(campaign.problem):
-        campaign.doubt("still_falling", "Accuracy was still falling when the search stopped.")
+        campaign.doubt("still_falling", f"Accuracy was still falling when the search stopped. {MORE_EFFORT}")
+
+
+def sample_of_survivors(campaign: Campaign) -> tuple[Tensor, Tensor]:
+    """Some that are nearest to the boundary and some from all over; and the first kind alone."""
+    survivors = campaign.survivors()
+    ranked = survivors[campaign.distance(survivors).argsort(stable=True)]
+    count = max(3, min(NEAREST, len(ranked) // 4))
+    nearest, rest = ranked[:count], ranked[count:]
+    return torch.cat([nearest, rest[:: max(4, len(rest) // OTHERS + 1)]]), nearest
 
 
 def _sweep(campaign: Campaign, challenger: Challenger) -> int:
@@ -119,10 +151,7 @@ def _gradients_mislead(campaign: Campaign, challengers: list[Challenger]) -> boo
     survivors = campaign.survivors()
     if not len(survivors):
         return False
-    ranked = survivors[campaign.distance(survivors).argsort(stable=True)]
-    count = max(3, min(NEAREST, len(ranked) // 4))
-    nearest, rest = ranked[:count], ranked[count:]
-    sample = torch.cat([nearest, rest[:: max(4, len(rest) // OTHERS + 1)]])
+    sample, nearest = sample_of_survivors(campaign)
     signs, rippled = [], not _slope_is_true(campaign, sample)
     if rippled:
         signs.append("the gradient disagrees with finite differences")
@@ -132,19 +161,21 @@ def _gradients_mislead(campaign: Campaign, challengers: list[Challenger]) -> boo
         gain, broken = challenger.challenge(campaign, sample, 1)
         challenger.reach = 2 * float(gain.max().clamp_min(0))
         # Halving stops early on remote images, so only the nearest ones tell whether it finds the optimum.
-        near = gain[torch.isin(sample, nearest)] if challenger.stage != "search by scores" else gain
+        near = gain[torch.isin(sample, nearest)] if challenger.stage != BY_SCORES else gain
         scatter = float(near.abs().quantile(0.75)) if len(near) else 0.0
         if scatter > ROUGH or broken > 1:
             signs.append(_SIGNS[challenger.stage])
     if signs:
         text = f"Gradients mislead on this model: {'; '.join(signs)}. So the search went on."
-        campaign.findings.append(Finding("gradients_mislead", text))
+        # Far from a weak model's boundary, restarts end far apart though its gradient is sound.
+        if rippled or _SIGNS[BY_SCORES] in signs:
+            campaign.findings.append(Finding("gradients_mislead", text))
         reach = max(0.3, *(challenger.reach for challenger in challengers))
         for challenger in challengers:
             challenger.reach = reach
         if rippled:
             challengers.insert(0, Challenger("smoothed gradients", _smoothed, torch.inf))
-        if float(campaign.distance(ranked).median()) > 0.9:
+        if float(campaign.distance(survivors).median()) > 0.9:
             _search_blindly(campaign)
     return bool(signs)
 
@@ -152,7 +183,7 @@ def _gradients_mislead(campaign: Campaign, challengers: list[Challenger]) -> boo
 _SIGNS = {
     "restarts": "restarts end far apart",
     "smaller steps": "the loss was still rising",
-    "search by scores": "a search without gradients beats them",
+    BY_SCORES: "a search without gradients beats them",
 }
 
 
@@ -170,64 +201,33 @@ def _slope_is_true(campaign: Campaign, rows: Tensor) -> bool:
 
 
 def _search_blindly(campaign: Campaign) -> None:
-    rows = campaign.survivors()
-    campaign.attempt("search by scores", Square(1000), rows)
-    rows = campaign.survivors()
-    clean_margin = campaign.problem.criterion[rows].margin(campaign.clean_logits[rows])
-    if len(rows) and float(((clean_margin - campaign.found.margin[rows]) / campaign.scale[rows]).median()) < 1e-6:
-        campaign.doubt(
-            "flat_scores", "The model's scores do not respond to small changes, so no search had anything to follow."
-        )
-
-
-def check_scores(campaign: Campaign) -> None:
-    """Honest margins fall to zero at a decision boundary. Ones that jump there say nothing of how near it is."""
-    rows = campaign.survivors()
-    if not len(rows) or float(campaign.distance(rows).median()) < 0.5 or campaign.problem.criterion.targeted:
-        return
-    part = campaign.problem[rows[:4]]
-    clean = part.region.clean
-
-    def margin(images: Tensor) -> Tensor:
-        return part.criterion.margin(part.oracle.logits(images, part.draws))
-
-    with campaign.charging("probes"):
-        others = campaign.clean_logits.argmax(1) != part.criterion.labels[:, None]
-        far = choose(others.any(1), campaign.problem.region.clean[others.int().argmax(1)], 1 - clean)
-        near, crosses = clean, margin(far) < 0
-        for _ in range(BISECTIONS):
-            right = margin(middle := (near + far) / 2) >= 0
-            near, far = choose(right, middle, near), choose(right, far, middle)
-        left = (margin(near) / campaign.scale[rows[:4]])[crosses]
-    if len(left) and float(left.min()) > 0.5:
-        campaign.doubt(
-            "scores_jump", "The model's scores jump at its decision boundary, so they cannot lead an attack there."
-        )
+    campaign.attempt(BY_SCORES, Square(1000), campaign.survivors())
 
 
 def persist(campaign: Campaign, views: Collection[Oracle]) -> None:
     """For a random model: keep stepping, on ever more draws, until the expected accuracy stops falling."""
     if not campaign.problem.oracle.differentiable:
-        campaign.attempt("search by scores", Square(500), campaign.survivors(), draws=4)
-        campaign.doubt(
-            "no_gradient", "The model is random and has no gradient, and noisy scores guide a search poorly."
-        )
+        campaign.attempt(BY_SCORES, Square(500), campaign.survivors(), draws=4)
         return
     campaign.confirm()
-    attack = GradientAttack(20, Cosine(0.4), STEADYING, losses.margin)
+    fall, rows = 0.0, campaign.survivors()
     for draws in (4, 8, 16):
         rows, before = campaign.survivors(), campaign.expected_survivors()
         if not len(rows := rows[campaign.distance(rows) < 0.2]):
-            return
+            fall = 0.0
+            break
+        # Accuracy counts draws, so one that is far from the boundary, on either side, should not steer the step.
+        loss = functools.partial(losses.bounded, width=float(campaign.spread[rows].median()) + 1e-12)
+        attack = GradientAttack(20, Cosine(0.4), STEADYING, loss)
         for view in (None, *views):
             left = rows[~campaign.done[rows]]
             campaign.attempt("more draws", attack, left, start=campaign.found.point[left], draws=draws, view=view)
         campaign.confirm(rows)
-        fall = before - campaign.expected_survivors()
-        if fall < max(0.01 * len(campaign.problem), 0.75):
-            return
+        if (fall := before - campaign.expected_survivors()) < max(0.01 * len(campaign.problem), 0.75):
+            break
+    campaign.count(EFFORT, min(len(rows), max(0, round(fall))), len(rows))
     if fall > max(0.02 * len(campaign.problem), 1.0):
-        campaign.doubt("still_falling", "Accuracy was still falling as the attack averaged more draws.")
+        campaign.doubt("still_falling", f"Accuracy was still falling as the attack averaged more draws. {MORE_EFFORT}")
 
 
 def exhaust(campaign: Campaign) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bandprobe.attacks.losses import Loss, log_odds
 from bandprobe.attacks.problem import Attack, Found, Outcome, Probe, Problem, Transform, Walk
+from bandprobe.core.registry import is_ours
 from bandprobe.core.rows import slices
 
 Gradient = Callable[[Walk, tuple[Transform, ...]], Probe]
@@ -61,6 +62,9 @@ class GradientAttack(Attack):
 
     def estimate(self) -> int:
         return (self.cost() - 1) * self.restarts * (self.rivals or 1)
+
+    def is_users(self) -> bool:
+        return not is_ours(self.loss)
 
     def shared_loss(self) -> Loss | None:
         return None if self.random_start or self.rivals else self.loss

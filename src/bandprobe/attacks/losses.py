@@ -5,11 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from bandprobe.attacks.criterion import Criterion, pick, without
 from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.registry import is_ours, register, resolved
+from bandprobe.core.usercode import blamed
 
 Loss = Callable[[Tensor, Criterion], Tensor]
 
@@ -34,6 +36,11 @@ def dlr(logits: Tensor, criterion: Criterion) -> Tensor:
     top = logits.topk(min(classes, 4)).values
     floor = top[:, 2] if criterion.aims is None else top[:, 2:].mean(1)
     return margin(logits, criterion) / (top[:, 0] - floor + 1e-12)
+
+
+def bounded(logits: Tensor, criterion: Criterion, width: float) -> Tensor:
+    """The margin, levelling off beyond `width` on either side. Its tails are heavy, so its gradient never vanishes."""
+    return torch.atan(margin(logits, criterion) / (2 * width))
 
 
 def wrong_and_accepted(logits: Tensor, criterion: Criterion, weight: float, room: float) -> Tensor:
@@ -80,7 +87,8 @@ def as_loss(given: Any) -> Loss:
 
 def _users_loss(loss: Callable[[Tensor, Tensor], Tensor], name: str, logits: Tensor, criterion: Criterion) -> Tensor:
     """Raised for the label, or lowered for a class that is aimed at, as the cross-entropy would be."""
-    values = loss(logits, criterion.labels if criterion.aims is None else criterion.aims)
+    with blamed(f"The loss {name}"):
+        values = loss(logits, criterion.labels if criterion.aims is None else criterion.aims)
     if getattr(values, "shape", None) != logits.shape[:1]:
         raise InputError(f"The loss {name} must return one value per image. Use reduction='none'.")
     return values if criterion.aims is None else -values

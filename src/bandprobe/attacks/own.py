@@ -1,5 +1,7 @@
 """Attacks from outside the package, and images that were made elsewhere."""
 
+import copy
+import inspect
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
@@ -9,22 +11,28 @@ import torch
 from torch import Tensor
 
 from bandprobe.attacks.problem import Attack, Outcome, Problem
-from bandprobe.core.errors import InputError, located, quoted
+from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.registry import is_ours, register, resolved
-from bandprobe.core.usercode import ModelHandle, takes_model, with_model
+from bandprobe.core.usercode import ModelHandle, blamed, takes_model, with_model
 from bandprobe.data.loading import load_data
 from bandprobe.data.sources import Data, IndexedData
 from bandprobe.models.classifier import ModelInfo
 
 
-class OwnSearch(Attack):
+class OwnAttack(Attack):
+    def is_users(self) -> bool:
+        return True
+
+
+class OwnSearch(OwnAttack):
     """A user's subclass of `Attack`. Only a latent point proves its band, so anything else is judged as images."""
 
     def __init__(self, attack: Attack, spec: str) -> None:
         self.attack, self.spec, self.needs_gradients = attack, spec, attack.needs_gradients
 
     def run(self, problem: Problem) -> Outcome:
-        outcome = self.attack.run(problem)
+        with blamed(f"The attack {self.spec}"):
+            outcome = self.attack.run(problem)
         made = (
             outcome.images if isinstance(outcome, Outcome) and outcome.points is None else getattr(outcome, "points", 0)
         )
@@ -38,7 +46,7 @@ class OwnSearch(Attack):
         return self.attack.estimate()
 
 
-class OwnFunction(Attack):
+class OwnFunction(OwnAttack):
     """`function(images, labels) -> images`, called a batch at a time. In a targeted run it is given the targets."""
 
     needs_gradients = False
@@ -55,6 +63,8 @@ class OwnFunction(Attack):
             function = self.function
             if self.uses_gradients:
                 function = with_model(function, ModelHandle().point_at(problem.oracle.classify, problem.draws[rows]))
+            if criterion.targeted and hasattr(function, "set_mode_targeted_by_label"):  # torchattacks must be told
+                (function := copy.copy(function)).set_mode_targeted_by_label(quiet=True)
             with torch.enable_grad():
                 images = function(clean[rows].clone(), classes[rows].clone())
             if not isinstance(images, Tensor | np.ndarray) or tuple(images.shape) != clean[rows].shape:
@@ -63,15 +73,11 @@ class OwnFunction(Attack):
                 )
             return torch.as_tensor(images).detach().to(clean)
 
-        try:
+        with blamed(f"The attack {self.spec}"):
             return Outcome(images=torch.cat(problem.oracle.limit.map(attacked, len(clean))))
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(f"The attack {self.spec} fails ({located(error)}). Check it on a few images.") from error
 
 
-class GivenImages(Attack):
+class GivenImages(OwnAttack):
     needs_gradients = uses_gradients = False
     content = ""
 
@@ -103,7 +109,15 @@ class GivenImages(Attack):
                 f"{self.spec} has images of shape {tuple(images.shape[1:])}, and the model sees "
                 f"{tuple(clean.shape[1:])}. Give them as the model sees them."
             )
-        return Outcome(images=images.to(clean))
+        images = images.to(clean)
+        gaps = torch.cdist(images[:32].flatten(1), clean.flatten(1))
+        far = problem.region.norm.size(images[:32] - clean[:32]) > 2 * problem.region.budgets()[:32]
+        if (far & (gaps.amin(1) < gaps.diagonal() / 2)).any():
+            raise InputError(
+                f"Some images of {self.spec} are much nearer to another image of the data than to their own. Give "
+                "them the data's file names, or its order."
+            )
+        return Outcome(images=images)
 
 
 def _stems(data: IndexedData) -> list[str]:
@@ -122,6 +136,8 @@ def as_attack(given: Any) -> Attack:
     attack, spec = resolved(given, "attack")
     if isinstance(attack, Attack):
         return attack if is_ours(attack) else OwnSearch(attack, spec)
+    if inspect.isclass(attack) and issubclass(attack, Attack):
+        raise InputError(f"{spec} gets the model with each problem, as problem.oracle. Drop its parameter `model`.")
     if not callable(attack):
         raise InputError(f"{quoted(given)} is not an attack. Give a spec, or a function of images and labels.")
     return OwnFunction(attack, spec)

@@ -16,10 +16,12 @@ from bandprobe.attacks.losses import Loss
 from bandprobe.core.batching import BatchLimit
 from bandprobe.core.errors import InputError
 from bandprobe.core.findings import Finding
-from bandprobe.core.randomness import Draws
+from bandprobe.core.randomness import Draws, seed_globals
+from bandprobe.core.registry import is_ours
 from bandprobe.data.sources import Data
 from bandprobe.threat.region import Region
 
+Evidence = Counter[tuple[str, bool]]  # for each check, on how many images it came out true and false
 Transform = Callable[[Tensor, slice], Tensor]  # of some images, and which rows they are
 
 
@@ -33,9 +35,23 @@ class Oracle:
     draws: int = 1  # how many draws of a random model each query averages
     slack: float = 0.0  # how far past the boundary an image must be for the judge to agree
     differentiable: bool = True
-    sketch: Callable[[Tensor, Draws], Tensor] | None = None  # a cheaper, noisier stand-in for a long average
+    sketch: Callable[[Tensor, Draws], Tensor] | None = None  # a far cheaper stand-in to search on
     passes: Counter[str] = field(default_factory=Counter)  # through the underlying network, kept up to date by it
-    guessed: tuple[str, ...] = ()  # the steps for which the identity is a mere guess at the gradient
+    averages: bool = False  # each answer is already a mean over many draws
+    name: str = ""
+    exact: bool = True  # its gradient is the true one
+    judges: bool = True  # its top class is the real model's
+    guide: Callable[[Tensor, Draws], Tensor] | None = None  # its own scores, before they are made to agree with that
+    costly: bool = False  # a pass of the real model costs many of its classifier's
+
+    def held(self) -> "Oracle":
+        """With the same draws in every call, as far as a seed decides them."""
+
+        def classify(images: Tensor, draws: Draws) -> Tensor:
+            seed_globals(0, [images.device])
+            return self.classify(images, Draws(draws.keys))
+
+        return replace(self, classify=classify, draws=1)
 
     def logits(self, images: Tensor, draws: Draws) -> Tensor:
         with torch.no_grad():
@@ -68,6 +84,7 @@ class Problem:
     views: Mapping[str, Oracle] = field(default_factory=dict)
     starts: Mapping[str, Tensor] = field(default_factory=dict)
     ids: Tensor | None = None  # the images' positions in the data
+    judge: Oracle | None = None  # the real model, on draws of the attacker's own
 
     def __len__(self) -> int:
         return len(self.region.clean)
@@ -77,6 +94,7 @@ class Problem:
             self.region[rows], self.criterion[rows], self.oracle, self.draws[rows], self.retire,
             self.at_clean.rows(rows) if self.at_clean else None, self.views,
             {name: points[rows] for name, points in self.starts.items()}, None if self.ids is None else self.ids[rows],
+            self.judge,
         )  # fmt: skip
 
     def fork(self, *labels: str | int) -> "Problem":
@@ -143,13 +161,6 @@ def input_gradient(total: Tensor, inputs: Tensor) -> Tensor:
     return gradient.contiguous().nan_to_num(0.0, 0.0, 0.0)
 
 
-OUTSIDE_THREAT = Finding(
-    "outside_threat",
-    "The attack returned images outside the budget, the pixel range or the band. Each was moved to the nearest allowed "
-    "image before it was judged, which may weaken it. Give the attack the same threat.",
-)
-
-
 @dataclass
 class Outcome:
     """What an attack returns: a point for each row or, in their place, finished images. The judge checks both."""
@@ -160,13 +171,25 @@ class Outcome:
     found_by: list[str] = field(default_factory=list)  # the stage that found each row's point
     cost: dict[str, int] = field(default_factory=dict)  # model passes per stage, in order
     findings: list[Finding] = field(default_factory=list)
+    evidence: Evidence = field(default_factory=Counter)
 
     def as_images(self, region: Region) -> tuple[Tensor, list[Finding]]:
         """The images, held to the threat, and the findings. Only clipping a point may let energy out of a band."""
         images = self.images if self.points is None else region.render(self.points.detach())
         assert images is not None
-        images, outside = region.held(images.detach().to(region.clean), strictly=region.strict or self.points is None)
-        return images, [*self.findings, *[OUTSIDE_THREAT] * bool(outside.any())]
+        images = images.detach().to(region.clean)
+        held, outside = region.held(images, (region.strict or self.points is None) and not region.levels)
+        if not outside.any():
+            return held, list(self.findings)
+        sizes = region.norm.size(images - region.clean)[outside].nan_to_num(torch.inf)
+        text = (
+            f"The attack returned {int(outside.sum())} of {len(images)} images outside the budget, the pixel range or "
+            f"the band, at distances up to {float(sizes.max()):.3g}. Each was moved to the nearest allowed image before "
+            "it was judged. Give the attack the same threat."
+        )
+        # What is left of an image from far outside the threat says little about the attack, or the model.
+        far = bool((sizes > 2 * region.budgets()[outside]).any())
+        return held, [*self.findings, Finding("outside_threat", text, inconclusive=far)]
 
     def as_points(self, region: Region) -> tuple[Tensor, list[Finding]]:
         images, findings = self.as_images(region)
@@ -209,6 +232,10 @@ class Attack(ABC):
 
     @abstractmethod
     def run(self, problem: Problem) -> Outcome: ...
+
+    def is_users(self) -> bool:
+        """Whether it runs code or reads images from outside the package."""
+        return not is_ours(self)
 
     def for_data(self, data: Data) -> "Attack":
         return self

@@ -66,12 +66,12 @@ def is_ours(thing: object) -> bool:
 
 def _is_reloaded(earlier: Any, factory: Any) -> bool:
     """A user's file is run again each time that it is named, and then registers its parts again."""
-    module = sys.modules.get(factory.__module__)
-    same_place = earlier is not None and (earlier.__module__, earlier.__qualname__) == (
-        factory.__module__,
-        factory.__qualname__,
-    )
-    return same_place and factory.__module__.startswith(PREFIX) and not hasattr(module, factory.__name__)
+    if earlier is None or earlier.__qualname__ != factory.__qualname__:
+        return False
+    modules = [sys.modules.get(each.__module__) for each in (earlier, factory)]
+    files = {os.path.realpath(getattr(each, "__file__", None) or "") for each in modules}
+    by_name = any(each.__module__.startswith(PREFIX) for each in (earlier, factory))
+    return by_name and len(files) == 1 and not hasattr(modules[1], factory.__name__)
 
 
 def _checked(name: str, factory: Callable[P, T]) -> Callable[P, T]:
@@ -141,10 +141,15 @@ def build(spec: str | Spec, kind: str | None = None, **options: Any) -> Any:
     raise InputError(f"Unknown {kind or 'name'} {quoted(spec.name)}. {suggest(spec.name, known)}")
 
 
+class ObjectName(str):
+    """What a Python object is called. Unlike a spec, it cannot build it again."""
+
+
 def resolved(given: Any, kind: str) -> tuple[Any, str]:
     """The component for a spec or an object, and what to call it."""
     if not isinstance(given, str | Spec):
-        return given, spec_of(given)
+        name = getattr(given, "spec", None) or ObjectName(spec_of(given))
+        return instantiated(given) if inspect.isclass(given) else given, name
     component = build(given, kind)
     return component, getattr(component, "spec", None) or str(given).strip()
 

@@ -9,15 +9,17 @@ import operator
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from bandprobe.core.errors import InputError, brief, quoted, suggest
+from bandprobe.core.batching import is_out_of_memory
+from bandprobe.core.errors import InputError, brief, located, quoted, suggest
 from bandprobe.core.files import user_path
 from bandprobe.core.fingerprints import fingerprint
 from bandprobe.core.randomness import Draws
@@ -29,6 +31,7 @@ _REFERENCE = re.compile(
 )
 PREFIX = "_bandprobe_"  # of the modules that are made from users' files
 _folders: dict[str, None] = {}  # that code was loaded from, the latest last
+_sources: WeakKeyDictionary[ModuleType, bytes] = WeakKeyDictionary()  # of the neighbours that were imported here
 _on_path: list[list[str]] = []  # those that each open `users_folders` has added to sys.path
 
 
@@ -50,7 +53,7 @@ def import_reference(text: str, **options: Any) -> Any:
     folder = str(user_path(location).resolve().parent if is_file else Path.cwd())
     _folders[folder] = _folders.pop(folder, None)
     try:
-        with users_folders():
+        with users_folders(), _own_neighbours(Path(folder)) if is_file else nullcontext():
             module = _import_file(user_path(location)) if is_file else importlib.import_module(location)
             try:
                 found = operator.attrgetter(name)(module)
@@ -97,6 +100,17 @@ def takes_model(part: Any) -> bool:
         first = next(iter(inspect.signature(part).parameters.values()))
         return first.name == "model" and first.default is first.empty
     return False
+
+
+@contextmanager
+def blamed(part: str) -> Iterator[None]:
+    """Turns an error in a user's part into a message that names it."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
+        raise InputError(f"{part} fails ({located(error)}). Check it on a few images.") from error
 
 
 class ModelHandle(nn.Module):
@@ -152,6 +166,45 @@ def users_folders() -> Iterator[None]:
         if outermost:  # code that a run loads may import its neighbours for as long as the run lasts
             sys.path[:] = [folder for folder in sys.path if not any(folder in each for each in _on_path)]
             _on_path.clear()
+
+
+@contextmanager
+def _own_neighbours(folder: Path) -> Iterator[None]:
+    """Inside, an import finds the folder's module as it is now, and not an older one or a namesake from elsewhere."""
+
+    def neighbours() -> dict[str, Path]:
+        tops = (
+            {each.stem for each in folder.iterdir()} - sys.stdlib_module_names - {"bandprobe"}
+            if folder.is_dir()
+            else set()
+        )
+        names = (name for name in list(sys.modules) if name.partition(".")[0] in tops)
+        paths = ((name, folder / f"{name.replace('.', '/')}{end}") for name in names for end in (".py", "/__init__.py"))
+        return {name: path for name, path in paths if path.is_file() and _source_of(sys.modules[name]) is not None}
+
+    known = neighbours()
+    stale = any(_source_of(sys.modules[name]) != path.read_bytes() for name, path in known.items())
+    replaced = {name: sys.modules.pop(name) for name in known if stale}
+    before, bytecode, sys.dont_write_bytecode = set(sys.modules), sys.dont_write_bytecode, True
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        sys.dont_write_bytecode = bytecode
+        _sources.update(
+            {sys.modules[name]: path.read_bytes() for name, path in neighbours().items() if name not in before}
+        )
+        sys.modules.update({name: module for name, module in replaced.items() if module not in _sources})
+
+
+def _source_of(module: ModuleType) -> bytes | None:
+    """As it was loaded, if that is known. An installed library has none here."""
+    file = getattr(module, "__file__", None)
+    if not file or "site-packages" in Path(file).parts:
+        return None
+    return _sources.get(module) or (Path(file).read_bytes() if Path(file).is_file() else b"")
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -152,6 +152,9 @@ class OwnPreprocessor(Preprocessor):
             )
         return torch.as_tensor(output).to(images)
 
+    def is_opaque(self) -> bool:
+        return self.backward != "surrogate"
+
     def surrogate(self, images: Tensor) -> Tensor:
         return self.function.surrogate(images) if hasattr(self.function, "surrogate") else images
 
@@ -164,6 +167,9 @@ class OwnWrapper(Defense):
         self.handle, self.spec = ModelHandle(), name
         self.function = with_model(wrapper, self.handle)
         self.random = getattr(self.function, "random", False) is True
+
+    def is_opaque(self) -> bool:
+        return True
 
     def classify(self, inner: Pipeline, images: Tensor, draws: Draws) -> Tensor:
         self.handle.point_at(inner, draws)

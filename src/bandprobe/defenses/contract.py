@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from bandprobe.core.batching import BatchLimit, is_out_of_memory
 from bandprobe.core.errors import InputError
 from bandprobe.core.randomness import Draws
-from bandprobe.core.registry import spec_of
+from bandprobe.core.registry import is_ours, spec_of
 from bandprobe.core.rows import slices, straight_through
 from bandprobe.models.adapter import Adapter
 from bandprobe.models.classifier import Model, ModelInfo, info_of, resized
@@ -84,6 +84,10 @@ class Defense(nn.Module):
     def classify(self, inner: Pipeline, images: Tensor, draws: Draws) -> Tensor:
         """Logits for the images. `inner(images, draws)` gives those of the classifier behind the defence."""
         raise NotImplementedError
+
+    def is_opaque(self) -> bool:
+        """Whether nobody has vouched for its gradient."""
+        return not is_ours(self)
 
     def branches(self) -> Sequence["Defense"]:
         """For a defence with a hard gate: the defences that it switches between, which are attacked one by one."""

@@ -15,7 +15,7 @@ from bandprobe.core.files import PathLike
 from bandprobe.core.fingerprints import fingerprint
 from bandprobe.core.randomness import Draws
 from bandprobe.core.registry import Count, Fraction, register, resolved
-from bandprobe.core.usercode import ModelHandle, takes_model, with_model
+from bandprobe.core.usercode import ModelHandle, blamed, takes_model, with_model
 from bandprobe.data.arrays import as_floats, as_images
 from bandprobe.data.loading import load_data
 from bandprobe.data.matching import matched
@@ -99,6 +99,8 @@ class Detector(nn.Module):
         return self
 
     def set_threshold(self, clean_scores: Tensor, false_positive_rate: float) -> None:
+        if clean_scores.isnan().any():
+            raise InputError(f"The detector {self.spec} gives NaN for clean images. Check it on a few.")
         # The order statistic above which a new clean image falls with at most this probability.
         rank = math.ceil((len(clean_scores) + 1) * (1 - false_positive_rate) - 1e-9)
         self.threshold = float(clean_scores.sort().values[rank - 1])
@@ -192,12 +194,23 @@ class OwnDetector(Detector):
     def statistic(self, inner: Pipeline, images: Tensor, logits: Tensor, draws: Draws) -> Tensor:
         self.handle.point_at(inner, draws)
         try:
-            scores = self.function(images.clone())
+            with blamed(f"The detector {self.spec}"):
+                scores, self.shape = self.function(images.clone()), images.shape[1:]
         finally:
             del self.handle.classify  # the model is no part of the detector, nor of its fingerprint
         if tuple(getattr(scores, "shape", ())) not in ((len(images),), (len(images), 1)):
             raise InputError(f"The detector {self.spec} must return one score per image, higher if more suspicious.")
         return torch.as_tensor(scores).reshape(-1).to(images)
+
+    def stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Two made-up images and their scores, by which the same function is known again."""
+        images = Draws.of(0, torch.arange(2)).uniform(*self.shape).to(first_weight(self.model or self).device)
+        return {"images": images, "scores": self.score(images, seed=0)}, {}
+
+    def check(self, tensors: dict[str, Tensor]) -> None:
+        scores = self.score(tensors["images"].to(first_weight(self.model or self).device), seed=0).cpu()
+        if not self.random and not torch.allclose(scores, tensors["scores"], rtol=0.01, atol=1e-6):
+            raise InputError(f"That is not the {self.spec} that was calibrated. Give that one, or calibrate it again.")
 
 
 class Rejecting(Defense):
@@ -207,6 +220,9 @@ class Rejecting(Defense):
         """`gain` turns the detector's score into logits."""
         super().__init__()
         self.detector, self.gain, self.spec, self.random = detector, gain, detector.spec, detector.random
+
+    def is_opaque(self) -> bool:
+        return isinstance(self.detector, OwnDetector)
 
     def classify(self, inner: Pipeline, images: Tensor, draws: Draws) -> Tensor:
         assert self.detector.threshold is not None
@@ -280,4 +296,6 @@ def load_detector(path: PathLike, model: Model | str | None = None, detector: An
     detector.model = None if model is None else as_model(model)
     if detector.uses_model and detector.model is not None and _weights_of(detector.model) != saved["weights"]:
         raise InputError(f"The detector was calibrated with other weights ({saved['model']}). Calibrate it again.")
+    if isinstance(detector, OwnDetector):
+        detector.check(tensors)
     return detector

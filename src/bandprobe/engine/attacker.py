@@ -1,5 +1,6 @@
 """The attacker's side of a run: an attack, and what it knows of the model."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bandprobe.attacks.campaign import InEveryView
-from bandprobe.attacks.problem import Attack, Oracle, Problem
+from bandprobe.attacks.problem import Attack, Evidence, Oracle, Problem
 from bandprobe.core.errors import InputError
 from bandprobe.core.findings import Finding
 from bandprobe.core.randomness import Draws, seed_globals
@@ -24,6 +25,7 @@ class Crafted:
     found_by: list[str]
     cost: dict[str, int]
     findings: list[Finding]
+    evidence: Evidence = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
@@ -48,11 +50,15 @@ class Attacker:
         retire, before = self.white_box and not self.oracle.random, self.oracle.passes.total()
         if self.views and attack.uses_gradients and not attack.adaptive:
             attack = InEveryView(attack, name)
-        outcome = attack.run(replace(problem, oracle=self.oracle, draws=draws, retire=retire, views=self.views))
+        outcome = attack.run(
+            replace(problem, oracle=self.oracle, draws=draws, retire=retire, views=self.views, judge=problem.oracle)
+        )
         images, findings = outcome.as_images(problem.region)
         claimed = images.new_zeros(len(images), dtype=torch.bool) if outcome.claimed is None else outcome.claimed
         cost = outcome.cost or {name: self.oracle.passes.total() - before}
-        return Crafted(images, outcome.points, claimed, outcome.found_by or [name] * len(images), cost, findings)
+        return Crafted(
+            images, outcome.points, claimed, outcome.found_by or [name] * len(images), cost, findings, outcome.evidence
+        )
 
 
 def fused(oracles: Sequence[Oracle], classes: int) -> Oracle:
@@ -68,6 +74,6 @@ def fused(oracles: Sequence[Oracle], classes: int) -> Oracle:
         return torch.stack([each[:, : min(each.shape[1] for each in logits)] for each in logits]).mean(0)
 
     return replace(
-        oracles[0], classify=classify, random=any(each.random for each in oracles), sketch=None,
+        oracles[0], classify=classify, random=any(each.random for each in oracles), sketch=None, guide=None,
         draws=max(each.draws for each in oracles), differentiable=all(each.differentiable for each in oracles),
     )  # fmt: skip

@@ -7,22 +7,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bandprobe.attacks.problem import Probe, Problem
+from bandprobe.attacks.campaign import FEW_LEFT
+from bandprobe.attacks.problem import Evidence, Probe, Problem
 from bandprobe.core.findings import joined
-from bandprobe.core.fingerprints import fingerprint
+from bandprobe.core.fingerprints import fingerprint, row_digests
 from bandprobe.core.randomness import seed_globals
 from bandprobe.data.sources import Batch
 from bandprobe.engine.attacker import Attacker, Crafted
 from bandprobe.engine.identity import Keys
 from bandprobe.engine.judge import Judge, Verdicts, share, worse
 from bandprobe.engine.run import Run
-from bandprobe.engine.saved_images import rounded_into_budget
 from bandprobe.engine.shard import Columns, Shard
+from bandprobe.engine.spec import RANDOMNESS
 from bandprobe.threat.region import Region
 from bandprobe.threat.threat import Threat
 
 GALLERY_IMAGES = 4
+RECHECKED = 64  # attacked images per shard on which a model is asked twice
 OBLIVIOUS = "transfer from the bare model"
+
+
+def evaluation_shard(run: Run, keys: Keys, batch: Batch, kept: Tensor | None) -> Shard:
+    evaluation = Evaluation(run, keys, batch, kept)
+    verdicts, curve = evaluation.attack()
+    # Randomness may be rare, or show only near the boundary, which is where the attacked images lie.
+    count = RECHECKED if any(each.adaptive for each in run.attacks) else min(RECHECKED, 1 + len(batch) // 16)
+    if run.spec.model.assumed(RANDOMNESS) is None and not run.sources and run.judge.wavers(verdicts.images[:count]):
+        evaluation = Evaluation(run.as_random(), keys, batch, kept)
+        verdicts, curve = evaluation.attack()
+    return evaluation.shard(verdicts, curve)
 
 
 class Evaluation:
@@ -32,6 +45,7 @@ class Evaluation:
         self.run, self.keys, self.batch, self.kept, self.judge = run, keys, batch, kept, run.judge
         self.clean, self.draws = batch.images.to(run.device), run.draws(batch.ids)
         self.stages, self.findings = Counter[str](), [run.findings]
+        self.evidence: Evidence = Counter()
         self.answers = self._clean_answers()
         if batch.labels is not None:
             labels = batch.labels.to(run.device) + run.decisions.label_shift
@@ -47,14 +61,18 @@ class Evaluation:
         self.right = share(self.answers == labels) * (labels != (-1 if run.spec.reject is None else run.spec.reject))
         self.problem = run.problem(run.threat, self.clean, self.criterion, batch.ids)
 
-    def shard(self) -> Shard:
-        run, criterion, aims = self.run, self.criterion, self.criterion.aims
-        eligible = self.right > 0 if aims is None else (self.right > 0) & (aims != criterion.labels)
+    def attack(self) -> tuple[Verdicts, Tensor]:
+        criterion, aims = self.criterion, self.criterion.aims
+        self.eligible = self.right > 0 if aims is None else (self.right > 0) & (aims != criterion.labels)
         # An image that is rejected when clean is not correct, but the attacker may still get it accepted as another.
-        attacked = eligible if aims is not None else ~criterion.erred(self.answers).all(0)
+        attacked = self.eligible if aims is not None else ~criterion.erred(self.answers).all(0)
+        self.baselines = self._baselines(attacked)
+        return self._curve(attacked)
+
+    def shard(self, verdicts: Verdicts, curve: Tensor) -> Shard:
+        run, criterion, aims, eligible = self.run, self.criterion, self.criterion.aims, self.eligible
         columns = {"id": self.batch.ids, "label": criterion.labels, "clean": self.right, "eligible": eligible}
-        columns |= self._baselines(attacked)
-        verdicts, curve = self._curve(attacked)
+        columns |= self.baselines | {"every_draw": (curve[:, -1] == 1).float(), "digest": row_digests(self.clean)}
         columns.update(
             clean_prediction=self.answers.mode(0).values, prediction=verdicts.answers.mode(0).values,
             robust=curve[:, -1], curve=curve, distance=run.threat.constraint.size(verdicts.images - self.clean),
@@ -71,12 +89,27 @@ class Evaluation:
             columns["score"] = self._scores(verdicts.images)
         rounded = None
         if run.spec.save_images:
-            rounded, columns["outside_budget"] = rounded_into_budget(verdicts.images, self.clean, run.threat)
-            columns["saved"] = self._robust(self.judge.answers(rounded.to(self.clean) / 255, self.draws))
+            saved = self._on_grid(verdicts)
+            rounded, columns["saved"] = saved.images, self._robust(saved.answers)
+            columns["outside_budget"] = self.problem.region.held(rounded, strictly=False)[1]
 
         arrays = {name: value.cpu().numpy() for name, value in columns.items()}
         arrays.update(name=np.array(self.batch.names, dtype=str), found_by=verdicts.found_by.astype(str))
-        shard = Shard(arrays, self.batch.labels is not None, joined(self.findings), self.stages, rounded=rounded)
+        shard = Shard(
+            arrays,
+            self.batch.labels is not None,
+            joined(self.findings),
+            self.stages,
+            evidence=self.evidence,
+            rounded=rounded,
+        )
+        # With hardly any image left, the figure cannot be much too high. Nor does it rest on an attack beside auto.
+        settled = curve.max(1).values.mean() <= FEW_LEFT and aims is None
+        beside_auto = {"outside_threat"} if any(each.adaptive for each in run.attacks) else set()
+        shard.findings = [
+            replace(each, inconclusive=False) if settled or each.code in beside_auto else each
+            for each in shard.findings
+        ]
         if self.batch.ids[0] == 0 and not run.spec.in_grid:
             shard.gallery = _gallery(arrays, self.clean, verdicts.images)
         if run.spec.keep_images:
@@ -121,6 +154,7 @@ class Evaluation:
                     verdicts.take(rows, found, kept)
                 for each in found.crafted:
                     self.stages.update(each.cost if threat is run.threat or not downwards else {})
+                    self.evidence.update(each.evidence if threat is run.threat else {})
                     self.findings.append(each.findings)
                 rows = rows[self.criterion[rows].won(found.answers).all(0) == downwards]
             curve.append(self._robust(answers))
@@ -143,6 +177,24 @@ class Evaluation:
             verdicts.answers = self.judge.answers(verdicts.images, problem.draws.fork("chosen"))
         return verdicts
 
+    def _on_grid(self, verdicts: Verdicts) -> Verdicts:
+        """The images as files can hold them. Where rounding loses a win, the attack searches on that grid."""
+        threat, levels, norm = self.run.threat, self.run.data.levels, self.run.threat.constraint
+        images = self.problem.region.on_grid(verdicts.images, levels)
+        saved = Verdicts(images, self.judge.answers(images, self.draws), verdicts.found_by.copy())
+        lost = (~worse(saved.answers, verdicts.answers, self.criterion)).nonzero()[:, 0]
+        if len(lost) and not self.run.sources:
+            # Where the grid leaves part of the budget out of reach, steps are sized for the rest.
+            reach = norm.size(self.problem.region.on_grid(self.clean + threat.eps, levels) - self.clean).max()
+            eps = torch.full_like(self.right, min(threat.eps, float(reach))) if norm.latent and reach > 0 else None
+            found = self._worst_case(
+                replace(self.problem, region=Region(threat, self.clean, eps, levels), starts={}), lost
+            )
+            found.images = self.problem.region[lost].on_grid(found.images, levels)
+            found.answers = self.judge.answers(found.images, self.draws[lost])
+            saved.take(lost, found, ~worse(saved.answers[:, lost], found.answers, self.criterion[lost]))
+        return saved
+
     def _shares_images(self) -> bool:
         return self.run.spec.in_grid and bool(self.run.sources) and len(self.run.attackers) == 1
 
@@ -164,9 +216,7 @@ class Evaluation:
         if not self.run.spec.in_grid or loss is None or attacker.oracle.random or attacker.views:
             return None
         free = replace(problem, region=Region(Threat(0), problem.region.clean), oracle=attacker.oracle)
-        which = fingerprint(
-            [problem.ids, criterion.labels, criterion.aims, criterion.reject, self.run.decisions.gradients]
-        )
+        which = fingerprint([problem.ids, criterion.labels, criterion.aims, criterion.reject, self.run.decisions.views])
         key = self.keys.source, which, loss
         return self.run.session.latest("gradient", key, lambda: free.probe(torch.zeros_like(free.region.clean), loss))
 

@@ -13,6 +13,7 @@ from bandprobe.core.randomness import Draws, seed_globals
 from bandprobe.core.rows import straight_through
 from bandprobe.engine.attacker import Attacker, Crafted
 from bandprobe.models.adapter import predictions
+from bandprobe.views.randomness import differ
 from bandprobe.views.tested import TestedModel
 
 DISPUTED = Finding(
@@ -66,12 +67,17 @@ class Judge:
             rounds.append(predictions(oracle.logits(images, own)))
         return torch.stack(rounds)
 
+    def wavers(self, images: Tensor) -> bool:
+        """Whether a model that seemed deterministic gives other scores when it is asked again."""
+        return not self.model.random and differ(self.model.scores(images, 1), self.model.scores(images, 2))
+
     def verdicts(self, crafted: Crafted, draws: Draws) -> Verdicts:
         answers, receipt = self.answers(crafted.images, draws), replace(crafted, images=torch.empty(0), points=None)
         return Verdicts(crafted.images, answers, np.array(crafted.found_by, dtype=object), [receipt])
 
     def tried(self, attacker: Attacker, problem: Problem) -> Verdicts:
         """Run an attack and judge it. An image that it claims, and that the judge finds right, is attacked again."""
+        problem = replace(problem, oracle=Oracle(self.model.pipeline, self.model.limit, passes=self.model.passes))
         crafted = attacker.craft(problem)
         verdicts = self.verdicts(crafted, problem.draws)
         if attacker.white_box and len(rows := self._disputed(crafted, verdicts, problem.criterion)):
@@ -93,9 +99,10 @@ class Judge:
                 scores = self.model.pipeline(images.detach(), draws)
             return straight_through(scores, oracle.classify(images, draws)) if images.requires_grad else scores
 
-        return replace(oracle, classify=classify, sketch=None)
+        return replace(oracle, classify=classify)
 
 
 def worse(answers: Tensor, others: Tensor, criterion: Criterion) -> Tensor:
-    """Per image, whether the attacker wins at least as often with the first answers."""
-    return share(criterion.won(answers)) >= share(criterion.won(others))
+    """Per image, whether the first answers hold more wins or, with as many, at least as many errors."""
+    wins = share(criterion.won(answers)) - share(criterion.won(others))
+    return (wins > 0) | ((wins == 0) & (share(criterion.erred(answers)) >= share(criterion.erred(others))))

@@ -1,14 +1,16 @@
 """A `RunSpec` made ready: models loaded, data matched, every cheap check made, and the attackers chosen."""
 
+import copy
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from bandprobe.attacks.campaign import Strictly
 from bandprobe.attacks.catalog import auto, mim
 from bandprobe.attacks.criterion import Criterion
 from bandprobe.attacks.own import as_attack
@@ -26,7 +28,7 @@ from bandprobe.engine.targets import Targets
 from bandprobe.models.classifier import info_of
 from bandprobe.threat.region import Region
 from bandprobe.threat.threat import Threat
-from bandprobe.views.choice import Gradients, choose_gradients
+from bandprobe.views.choice import Choice, Views
 from bandprobe.views.tested import TestedModel
 
 SHARD_VALUES = 5_000_000  # pixel values in a shard, which bound a search's memory
@@ -37,14 +39,14 @@ class Decisions:
     """What the probes decided. It is stored and sent to workers, so that every shard of a run is treated alike."""
 
     randomness: list[tuple[bool, int]]  # of the model and each source: whether it is random, and the draws to score on
-    gradients: dict[str, dict[str, Any]] = field(default_factory=dict)  # by the model's role
+    views: dict[str, dict[str, Any]] = field(default_factory=dict)  # the `Choice` for each model, by its role
     label_shift: int = 0
     calibration: tuple[float, float] | None = None  # a detector's threshold, and the gain from its scores to logits
 
 
 class Run:
     def __init__(self, session: Session, spec: RunSpec) -> None:
-        self.session, self.spec, self.threat = session, spec, spec.threats[-1]
+        self.session, self.spec = session, spec
         attacks = [session.part(each, as_attack) for each in spec.attacks]
         self.images = session.data(spec.data, spec.model)
         self.data, self.classes, self.device = self.images.data, self.images.classes, self.images.probe.device
@@ -54,8 +56,11 @@ class Run:
             "grey-box" if self.sources == [self.model.bare()] or spec.sources == (spec.model,) else "transfer"
         )
         self.setting = self.setting if self.sources else "white-box"
-        blind = bool(self.sources or spec.calibration)
+        blind = bool(self.sources or spec.calibration or not spec.judged)
         self.attacks = [(each.for_transfer() if blind else each).for_data(self.data) for each in attacks]
+        verdict = not self.sources and (bool(spec.calibration) or any(each.adaptive for each in self.attacks))
+        self.spec = replace(spec, threats=tuple(each.with_default(strict=verdict) for each in spec.threats))
+        self.threat = self.spec.threats[-1]
         self.detector: Detector | None = None if spec.detector is None else session.part(spec.detector, as_detector)
         self.targets = Targets(spec.targets, self.data, self.classes, spec.reject)
         self._check_parts()
@@ -116,43 +121,72 @@ class Run:
             self.attackers = self.blind(self.attacks, self.sources or [self.model])
         else:
             self.attackers = [self._knowing(each) for each in self.attacks]
+            if self.threat.band and not self.threat.strict:  # clipping allows all that a strict band does
+                self.attackers[:0] = [
+                    replace(each, attack=Strictly(each.attack)) for each in self.attackers if each.attack.adaptive
+                ]
         return self
 
     def blind(self, attacks: list[Attack], sources: list[TestedModel]) -> list[Attacker]:
         """Attackers whose images are judged by another model, or by none. They spend their whole budget."""
-        oracles = [self.gradients(f"source {number}", each).oracle(each) for number, each in enumerate(sources)]
-        return [Attacker(each.for_transfer(), fused(oracles, self.classes), False) for each in attacks]
+        views = [self.views(f"source {number}", each)[0] for number, each in enumerate(sources)]
+        oracle = fused([replace(each, classify=each.guide or each.classify) for each in views], self.classes)
+        return [Attacker(each.for_transfer(), oracle, False) for each in attacks]
 
     def white_box(self, attack: Attack, role: str, model: TestedModel) -> Attacker:
-        gradients = self.gradients(role, model)
-        return Attacker(attack, gradients.oracle(model), True, gradients.views(model, attack.adaptive))
+        best, others = self.views(role, model)
+        if not attack.adaptive:  # it runs at full length on each, so it gets only the likeliest to help
+            others = {name: view for place, (name, view) in enumerate(others.items()) if not place or not view.judges}
+        return Attacker(attack, best, True, others)
 
     def _knowing(self, attack: Attack) -> Attacker:
         attacker = self.white_box(attack, "model", self.model)
         if (bare := self.model.bare()) is None:
             return attacker
         undefended = self.white_box(auto(), "bare", bare)
-        oracle = undefended.oracle
+        oracle = replace(
+            undefended.oracle, classify=undefended.oracle.guide or undefended.oracle.classify, judges=False
+        )
         if attack.adaptive and not self.targets.kind:
             self.undefended = None if self.spec.in_grid else (Judge(bare, bare.judge_draws), undefended)
             self.oblivious = Attacker(mim(), oracle, False) if oracle.differentiable else None
         elif oracle.differentiable and (attack.needs_gradients or attack.adaptive):
             # An attacker who knows the defence is free to ignore it, and so can never do worse than one who does not.
-            return replace(attacker, views={**attacker.views, "on the bare model": oracle})
+            return replace(attacker, views={**attacker.views, "the bare model": oracle})
         return attacker
 
-    def gradients(self, role: str, model: TestedModel) -> Gradients:
-        if role not in self.decisions.gradients:
-            specs = {self.model: self.spec.model} | dict(zip(self.sources, self.spec.sources, strict=False))
-            assumed = specs[model].assumed(GRADIENTS) if model in specs else None
-            if role != "detector" and not any(each.uses_gradients for each in self.attacks):
-                assumed = "exact-gradients"  # which asks for no probe
-            threat = Threat(self.threat.eps, self.threat.norm) if self.spec.in_grid else self.threat
-            choose = functools.partial(choose_gradients, model, self.sample(threat), assumed)
-            self.decisions.gradients[role] = self.session.once((model, assumed, str(threat)), choose).stored()
-        gradients = Gradients.restored(self.decisions.gradients[role])
-        self.findings += gradients.findings if role != "bare" else []
-        return gradients
+    def views(self, role: str, model: TestedModel) -> tuple[Oracle, dict[str, Oracle]]:
+        """The best view of one of the run's models, and the others."""
+        specs = {self.model: self.spec.model} | dict(zip(self.sources, self.spec.sources, strict=False))
+        spec = specs.get(model, self.spec.model if role == "detector" else ModelSpec(None))
+        threat = Threat(self.threat.eps, self.threat.norm)
+        sample = replace(self.sample(threat), oracle=Oracle(model.pipeline, model.limit))
+        sample = replace(sample, criterion=replace(sample.criterion, targeted=bool(self.targets.kind)))
+        twins = self.tested_sources([spec.surrogate]) if spec.surrogate else []
+        views = self.session.once(("views", model), lambda: Views(model, sample, twins))
+        if role not in self.decisions.views:
+            needless = role != "detector" and not any(each.uses_gradients for each in self.attacks)
+            assumed = "exact-gradients" if needless else spec.assumed(GRADIENTS)
+            choice = self.session.once(
+                (model, assumed, threat, self.targets.kind), lambda: views.choose(sample, assumed)
+            )
+            self.decisions.views[role] = asdict(choice)
+        choice = Choice(**self.decisions.views[role])
+        self.findings += choice.findings() if role != "bare" else []
+        return views.oracles(choice)
+
+    def as_random(self) -> "Run":
+        """The same run, for a model that has turned out to be random after all."""
+
+        def make() -> Run:
+            run = copy.copy(self)
+            run.model = self.model.behind(self.model.pipeline.defenses)
+            run.model.find_randomness(True)
+            run.findings = self.findings + run.model.findings
+            randomness = [(True, run.model.judge_draws), *self.decisions.randomness[1:]]
+            return run.decide(replace(self.decisions, randomness=randomness, views=dict(self.decisions.views)))
+
+        return self.session.once(("random", self), make)
 
     def draws(self, ids: Tensor) -> Draws:
         return Draws.of(self.spec.seed, ids.to(self.device))
@@ -169,7 +203,10 @@ class Run:
 
     def inputs(self) -> list[Path]:
         """The files and folders that the run reads."""
-        models = (info_of(self.session.model(each).given) for each in (self.spec.model, *self.spec.sources))
+        models = (
+            info_of(self.session.model(each).given)
+            for each in (self.spec.model, *self.spec.sources, *filter(None, [self.spec.model.surrogate]))
+        )
         parts: tuple[Any, ...] = (*models, *self.model.pipeline.defenses, *self.attacks, *filter(None, [self.detector]))
         clean = (
             self.session.data(self.spec.calibration[0], self.spec.model).data.files() if self.spec.calibration else []

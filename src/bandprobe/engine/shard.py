@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
+from bandprobe.attacks.problem import Evidence
 from bandprobe.core.findings import Finding, joined
 
 Columns = dict[str, np.ndarray]
@@ -20,6 +21,7 @@ class Shard:
     passes: Counter[str] = field(default_factory=Counter)  # forward and backward
     seconds: float = 0.0
     gallery: Columns = field(default_factory=dict)
+    evidence: Evidence = field(default_factory=Counter)
     content: str = ""  # a fingerprint of a stream's images, which cannot be read ahead
     # These go to whoever asked for them, and are not stored with the rows.
     adversarial: Tensor | None = None
@@ -42,5 +44,6 @@ def merged(shards: list[Shard]) -> Shard:
     for each in shards:
         whole.stages.update(each.stages)
         whole.passes.update(each.passes)
+        whole.evidence.update(each.evidence)
         whole.seconds += each.seconds
     return whole

@@ -24,6 +24,7 @@ class ModelSpec:
     assume: Sequence[str] = ()
     keep_mode: bool = False
     label: str | None = None  # what a study calls it
+    surrogate: "ModelSpec | None" = None  # a twin to take gradients from
 
     def __post_init__(self) -> None:
         for word in self.assume:
@@ -64,6 +65,7 @@ class RunSpec:
     checks: bool = True
     save_images: bool = False
     keep_images: bool = False
+    judged: bool = True  # False only crafts
     in_grid: bool = False  # among other runs, which may reuse its images and already give the undefended figure
 
     def __post_init__(self) -> None:

@@ -63,6 +63,7 @@ class Store:
     def save(self, key: str, shard: Shard, name: str | None = None) -> None:
         facts = {"labelled": shard.labelled, "findings": [asdict(each) for each in shard.findings]}
         facts |= {"stages": shard.stages, "passes": shard.passes, "seconds": shard.seconds}
+        facts["evidence"] = list(shard.evidence.items())
         arrays = {"content": np.array(shard.content), "record": np.array(json.dumps(facts))}
         for prefix, group in (("column.", shard.columns), ("gallery.", shard.gallery)):
             arrays.update({prefix + name: value for name, value in group.items()})
@@ -92,9 +93,12 @@ class Store:
             facts = json.loads(str(arrays["facts"]))
             notes = [*(self.decisions(path.parent.name) or {}).get("notes", ()), *facts["findings"][:1]]
             findings = [Finding("note", text, text in facts["doubts"]) for text in (*facts["doubts"], *notes)]
-            columns["unreadable"] = columns["prediction"] < 0
+            columns["unreadable"], facts["evidence"] = columns["prediction"] < 0, []
+        evidence = Counter({tuple(key): count for key, count in facts["evidence"]})
         counts = Counter(facts["stages"]), Counter(facts["passes"])
-        return Shard(columns, facts["labelled"], findings, *counts, facts["seconds"], gallery, str(arrays["content"]))
+        return Shard(
+            columns, facts["labelled"], findings, *counts, facts["seconds"], gallery, evidence, str(arrays["content"])
+        )
 
     def _files(self, pattern: str) -> list[Path]:
         folder, _, name = pattern.rpartition("/")

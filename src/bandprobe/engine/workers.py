@@ -20,7 +20,7 @@ from bandprobe.core.registry import components, register
 from bandprobe.core.usercode import LoadedFiles
 from bandprobe.data.sources import Batch, IndexedData
 from bandprobe.engine.detection import detection_shard
-from bandprobe.engine.evaluation import Evaluation
+from bandprobe.engine.evaluation import evaluation_shard
 from bandprobe.engine.identity import Keys, inputs_of
 from bandprobe.engine.run import Decisions, Run
 from bandprobe.engine.schedule import MAX_ATTEMPTS, Job, Schedule
@@ -32,7 +32,7 @@ from bandprobe.engine.spec import RunSpec
 def work(run: Run, keys: Keys, batch: Batch, job: Job) -> Shard:
     session, started = run.session, time.perf_counter()
     before, kept = session.passes.copy(), None if job.kept is None else torch.tensor(job.kept)
-    shard = detection_shard(run, batch) if run.spec.calibration else Evaluation(run, keys, batch, kept).shard()
+    shard = detection_shard(run, batch) if run.spec.calibration else evaluation_shard(run, keys, batch, kept)
     shard.passes, shard.seconds = session.passes - before, time.perf_counter() - started
     session.shard_passes += shard.passes
     release_memory()

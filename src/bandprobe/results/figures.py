@@ -25,6 +25,7 @@ _REMARKS = {
     "no_labels": "The data has no labels, so the model's own predictions on the clean images stand in for them.",
     "nothing_right": "No clean image was classified correctly, so there was nothing to attack.",
     "target_is_label": "{} images had their own label as the target. They were left out of the success rate.",
+    "repeated_images": "{} images repeat earlier ones. The interval counts each image once.",
     "nan_scores": "The model returned NaN for {} images, which count as wrong.",
     "saved_outside_budget": "{} saved images exceed the budget: it is smaller than their distance to the file's grid.",
     "weak_bare_model": "The bare classifier is much less accurate than the whole model, so the undefended figure means "
@@ -45,6 +46,15 @@ def summarise(whole: Shard, threats: tuple[Threat, ...], described: dict[str, An
         parts["leak"] = {"mean": _mean(columns["leak"][moved]), "max": float(columns["leak"].max())}
     if described["settings"]["reject"] is not None:
         parts["answers"] = {"clean": _answers(columns, "clean_"), "attacked": _answers(columns, "")}
+    if described["settings"]["judge_draws"] > 1 or any(each.code == "random" for each in whole.findings):
+        parts["every_draw"] = _rate(columns["every_draw"])
+    if len(first := _distinct(columns)) < len(columns["id"]):
+        parts["distinct"] = {"images": len(first), **_rate(columns["robust"][first])}
+    checks = dict.fromkeys(name for name, _ in whole.evidence)
+    counts = {name: (whole.evidence[name, True], whole.evidence[name, False]) for name in checks}
+    parts["evidence"] = [
+        {"name": name, "images": yes, "of": yes + no} for name, (yes, no) in counts.items() if yes + no
+    ]
     if described["settings"]["save_images"]:
         parts["saved_accuracy"] = _mean(columns["saved"])
     summary = Summary(
@@ -70,7 +80,7 @@ def rates(columns: Columns) -> dict[str, Any]:
         "clean_accuracy": _mean(columns["clean"]),
         "robust_accuracy": _mean(columns["robust"]),
         "success_rate": _success_rate(columns),
-        "interval": _rate(columns["robust"])["interval"],
+        "interval": list(wilson_interval(_mean(columns["robust"]), len(_distinct(columns)))),
     }
 
 
@@ -80,7 +90,8 @@ def findings_of(whole: Shard) -> list[Finding]:
     outside, unreadable = (int(np.sum(columns.get(name, 0))) for name in ("outside_budget", "unreadable"))
     applies = {
         "no_labels": not whole.labelled, "nothing_right": not clean.any(), "target_is_label": same,
-        "nan_scores": unreadable, "saved_outside_budget": outside,
+        "repeated_images": len(clean) - len(_distinct(columns)), "nan_scores": unreadable,
+        "saved_outside_budget": outside,
         "weak_bare_model": columns.get("undefended_clean", clean).mean() < 0.8 * clean.mean(),
     }  # fmt: skip
     return [*whole.findings, *(Finding(code, _REMARKS[code].format(count)) for code, count in applies.items() if count)]
@@ -105,6 +116,11 @@ def versions() -> dict[str, str]:
         with suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
+
+
+def _distinct(columns: Columns) -> np.ndarray:
+    """The first row of each image. A repeated image tells nothing new, so it must not narrow an interval."""
+    return np.unique(columns.get("digest", np.arange(len(columns["clean"]))), return_index=True)[1]
 
 
 def _mean(values: np.ndarray) -> float:

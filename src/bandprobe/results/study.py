@@ -227,6 +227,7 @@ def combined(seeds: list[Columns]) -> Columns:
     """Each image's mean over seeds. More seeds are not more images, so they do not narrow the interval."""
     names = {"clean", "robust", "reached", "score", "clean_score"} & seeds[0].keys()
     means = {name: np.mean([columns[name] for columns in seeds], 0) for name in names}
+    means |= {name: seeds[0][name] for name in {"digest"} & seeds[0].keys()}
     return means | {"eligible": np.any([columns["eligible"] for columns in seeds], 0)}
 
 

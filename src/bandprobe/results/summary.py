@@ -23,6 +23,7 @@ class Settings(Record):
     band: str | None
     targets: str | None
     defenses: list[str]
+    judge_draws: int
 
 
 class Rate(Record):
@@ -39,6 +40,18 @@ class Stage(Record):
     passes: int
     broke: float
     accuracy: float  # that is left after it
+
+
+class Check(Record):
+    """One row of the evidence: on how many images something held, and on how many it was tried."""
+
+    name: str
+    images: int
+    of: int
+
+
+class Subset(Rate):
+    images: int
 
 
 class Answers(Record):
@@ -73,6 +86,14 @@ class Summary(Record):
     baselines: dict[str, Rate] = {}
     answers: dict[Literal["clean", "attacked"], Answers] = {}
     saved_accuracy: float | None = None
+    evidence: list[Check] = []
+    every_draw: Rate | None = None  # for a random model: the images that are right however often the attacker asks
+    distinct: Subset | None = None  # with each repeated image counted once
+
+    @property
+    def proven(self) -> float:
+        """The accuracy that the images show with 95% confidence, which a gate compares."""
+        return min(self.interval[0], self.distinct.interval[0]) if self.distinct else self.interval[0]
 
     def as_json(self) -> dict[str, Any]:
         """Without the parts that this run does not have."""
@@ -125,6 +146,8 @@ class Summary(Record):
         rows += [(names[key], percent(rate.accuracy)) for key, rate in self.baselines.items() if key in names]
         rows += [(f"At eps {show_pixels(point.eps)}", percent(point.accuracy)) for point in self.curve[:-1]]
         rows.append((self.figure_name, f"{percent(self.robust_accuracy)} ({span(self.interval)})"))
+        if self.every_draw:
+            rows.append((f"Right in all {self.settings.judge_draws} tries", percent(self.every_draw.accuracy)))
         rows.append(("Success rate", percent(self.success_rate)))
         rows += [(f"Answers when {state}", str(answers)) for state, answers in self.answers.items()]
         if self.leak:

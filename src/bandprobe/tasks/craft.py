@@ -41,6 +41,7 @@ def craft(
         targets=targets,
         seed=seed,
         checks=False,
+        judged=False,
     )
     with Session(device, batch_size) as session:
         run, crafted = Run(session, spec), []

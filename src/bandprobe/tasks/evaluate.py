@@ -34,6 +34,7 @@ def evaluate(
     source: Any = None,
     targets: Any = None,
     reject: int | None = None,
+    surrogate: Any = None,
     adaptive: bool = True,
     seed: int = 0,
     batch_size: int | None = None,
@@ -61,6 +62,7 @@ def evaluate(
         source: craft on this model, or on this list as one ensemble, and judge on `model` (transfer).
         targets: a class per image, "data" or "random". Success then means reaching the target.
         reject: the output that means no answer. The attacker then wins only with a wrong answer that is accepted.
+        surrogate: a differentiable twin of the model, to take gradients from too. `model` stays the judge.
         adaptive: False crafts on the bare model and judges the defended one (grey-box).
         batch_size: the most images in any one model call. The default suits the device.
         classifier: the dotted path of the bare network inside a model that holds its own defence.
@@ -78,10 +80,12 @@ def evaluate(
         raise InputError("save_images needs a folder to write to. Give out=DIR too.")
     if source is not None and not listed(source):
         raise InputError("The list of sources is empty. Give at least one model, or leave it out.")
+    twin = None if surrogate is None else ModelSpec(surrogate)
     spec = RunSpec(
-        ModelSpec(model, {}, classifier, listed(assume), keep_mode), DataSpec(data), as_threats(threat), listed(attack),
-        listed(defense), tuple(ModelSpec(each, keep_mode=keep_mode) for each in listed(source)), adaptive, targets,
-        reject, seed=seed, shard=shard, checks=checks, save_images=save_images, keep_images=keep_images,
+        ModelSpec(model, {}, classifier, listed(assume), keep_mode, surrogate=twin), DataSpec(data), as_threats(threat),
+        listed(attack), listed(defense), tuple(ModelSpec(each, keep_mode=keep_mode) for each in listed(source)),
+        adaptive, targets, reject, seed=seed, shard=shard,
+        checks=checks, save_images=save_images, keep_images=keep_images,
     )  # fmt: skip
     with Session(device, batch_size) as session:
         run = Run(session, spec)
@@ -94,7 +98,9 @@ def evaluate(
             if shard.adversarial is not None:
                 kept.add(shard.first, shard.adversarial)
             if folder and shard.rounded is not None:
-                write_images(folder, shard.rounded, shard.columns["id"].tolist(), shard.columns["name"].tolist())
+                write_images(
+                    folder, shard.rounded, run.data.levels, *(shard.columns[key].tolist() for key in ("id", "name"))
+                )
 
         with executed(run, "evaluate", out, overwrite, workers, deliver) as (whole, folder):
             if kept.count < len(whole.columns["id"]):

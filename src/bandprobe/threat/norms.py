@@ -43,14 +43,14 @@ class Constraint(ABC):
     def sample(self, draws: Draws, like: Tensor, eps: Budget, filtered: Callable[[Tensor], Tensor]) -> Tensor:
         """A random start, made of noise that has passed through the band's filter."""
 
-    def rounded(self, origin: Tensor, change: Tensor, eps: float) -> Tensor:
+    def rounded(self, origin: Tensor, change: Tensor, eps: Budget) -> Tensor:
         """Whole numbers near `origin + change` and within eps of `origin`, where there are any."""
         # Rounding changes the norm, so bisect for the largest scale of the perturbation that still fits.
         levels, fits, step = origin.round(), torch.zeros_like(change[:, 0, 0, 0]), 1.0
         for _ in range(16):
             scale = (fits + step).clamp_max(1)
             candidate = (origin + change * per_row(scale, change)).round()
-            inside = self.size(candidate - origin) <= eps
+            inside = (per_row(self.size(candidate - origin), change) <= eps).flatten()
             levels, fits, step = choose(inside, candidate, levels), torch.where(inside, scale, fits), step / 2
         return levels
 
@@ -76,7 +76,7 @@ class Linf(Constraint):
     def sample(self, draws: Draws, like: Tensor, eps: Budget, filtered: Callable[[Tensor], Tensor]) -> Tensor:
         return filtered(draws.uniform(*like.shape[1:]).to(like).mul_(2 * eps).sub_(eps))
 
-    def rounded(self, origin: Tensor, change: Tensor, eps: float) -> Tensor:
+    def rounded(self, origin: Tensor, change: Tensor, eps: Budget) -> Tensor:
         lowest, highest = (origin - eps).ceil(), (origin + eps).floor()
         return torch.where(lowest <= highest, (origin + change).round().clamp(lowest, highest), origin.round())
 

@@ -14,6 +14,7 @@ STRICT_LEAK = 5e-4
 STRICT_ITERATIONS = 1000
 NEARING_ITERATIONS = 10  # of those, how many seek the nearest allowed point and not just any
 DWINDLED = 1e-4  # of the energy that a row began with
+GRID_SLACK = 1e-4  # of a grey level, for float32's rounding
 ALLOWED_LEAK = 2 * STRICT_LEAK  # in an image that is said to lie in the band
 
 
@@ -22,14 +23,14 @@ class Region:
 
     In an L-inf band the point is the latent of Sharma et al., which the band filters on the way to the image.
     Everywhere else the point is the perturbation itself, and steps are filtered instead.
-    `eps` replaces the threat's budget with one per row.
+    `eps` replaces the threat's budget with one per row. With `levels`, every image is rounded to that grid.
     """
 
-    def __init__(self, threat: Threat, clean: Tensor, eps: Tensor | None = None) -> None:
-        self.clean, self.norm = clean, threat.constraint
+    def __init__(self, threat: Threat, clean: Tensor, eps: Tensor | None = None, levels: int = 0) -> None:
+        self.clean, self.norm, self.levels = clean, threat.constraint, levels
         self.eps: Budget = threat.eps if eps is None else per_row(eps, clean).to(clean)
         self.band = threat.band.maps(clean) if threat.band else None
-        self.strict = threat.strict and self.band is not None
+        self.strict = bool(threat.strict) and self.band is not None
         self.latent = self.band is not None and self.norm.latent and not self.strict
 
     def __getitem__(self, rows: Tensor | slice) -> "Region":
@@ -37,14 +38,38 @@ class Region:
         part.clean, part.eps = self.clean[rows], self.eps[rows] if isinstance(self.eps, Tensor) else self.eps
         return part
 
+    def scaled(self, factors: Tensor) -> "Region":
+        """With each row's budget multiplied."""
+        region = copy.copy(self)
+        region.eps = per_row(self.budgets() * factors, self.clean)
+        return region
+
+    def without_band(self) -> "Region":
+        region = copy.copy(self)
+        region.band, region.strict, region.latent = None, False, False
+        return region
+
+    def strictly(self) -> "Region":
+        region = copy.copy(self)
+        region.strict, region.latent = self.band is not None, False
+        return region
+
     def budgets(self) -> Tensor:
         """The budget of each row."""
         return self.eps.flatten() if isinstance(self.eps, Tensor) else self.clean.new_full((len(self.clean),), self.eps)
 
     def render(self, point: Tensor) -> Tensor:
         if self.band and self.latent:
-            return self.norm.project(self.band.apply(point), self.eps).add_(self.clean).clamp_(0, 1)
-        return (self.clean + point).clamp_(0, 1)
+            images = self.norm.project(self.band.apply(point), self.eps).add_(self.clean).clamp_(0, 1)
+        else:
+            images = (self.clean + point).clamp_(0, 1)
+        return self.on_grid(images, self.levels) if self.levels else images
+
+    def on_grid(self, images: Tensor, levels: int) -> Tensor:
+        """Near images that a file of so many levels can hold, inside the budget where there are any."""
+        origin = self.clean * levels
+        steps = self.norm.rounded(origin, images * levels - origin, self.eps * levels + GRID_SLACK * levels / 255)
+        return steps.clamp_(0, levels).div_(levels)
 
     def pull_back(self, gradient: Tensor) -> Tensor:
         """The gradient at the point, from the gradient at its image. Clipping counts as the identity."""

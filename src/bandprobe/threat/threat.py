@@ -22,20 +22,21 @@ class Threat:
 
     `eps` is the budget in [0, 1] pixel units and `norm` is "linf" or "l2". `band` confines the perturbation to some
     frequencies: a spec such as "low(96)", a band, or a DCT mask. Clipping to the budget lets a little energy leak out
-    of a band; `strict=True` keeps that under 0.1%.
+    of a band; `strict=True` keeps that under 0.1%. Left out, it is True for a white-box verdict of `auto`, and
+    False elsewhere.
     """
 
     eps: float
     norm: str
     band: Band | None
-    strict: bool
+    strict: bool | None
 
     def __init__(
         self,
         eps: float | str,
         norm: str = "linf",
         band: str | Band | Tensor | np.ndarray | None = None,
-        strict: bool = False,
+        strict: bool | None = None,
     ) -> None:
         known_norm = "l" + str(norm).lower().replace("-", "").replace("_", "").removeprefix("l")
         if known_norm not in NORMS:
@@ -44,13 +45,25 @@ class Threat:
             made, name = (band, None) if isinstance(band, Tensor | np.ndarray) else resolved(str(band), "band")
             band = made if isinstance(made, Band) else mask(made)
             band.spec = name or band.spec
-        values = {"eps": _budget(eps, known_norm), "norm": known_norm, "band": band, "strict": bool(strict)}
+        values = {
+            "eps": _budget(eps, known_norm),
+            "norm": known_norm,
+            "band": band,
+            "strict": None if strict is None else bool(strict),
+        }
         for name, value in values.items():
             object.__setattr__(self, name, value)
 
     @property
     def constraint(self) -> Constraint:
         return NORMS[self.norm]
+
+    def with_default(self, strict: bool) -> "Threat":
+        return (
+            self
+            if self.strict is not None
+            else Threat(self.eps, self.norm, self.band, strict and self.band is not None)
+        )
 
     def __str__(self) -> str:
         band = f" in {'strict ' if self.strict else ''}band {self.band}" if self.band else ""
@@ -59,7 +72,7 @@ class Threat:
     def settings(self) -> dict[str, Any]:
         own_mask = {"mask": fingerprint([self.band.kept])} if isinstance(self.band, MaskBand) else {}
         band = self.band.spec if self.band else None
-        return {"eps": self.eps, "norm": self.norm, "band": band, "strict": self.strict, **own_mask}
+        return {"eps": self.eps, "norm": self.norm, "band": band, "strict": bool(self.strict), **own_mask}
 
 
 def _budget(eps: Any, norm: str) -> float:

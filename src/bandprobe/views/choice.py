@@ -1,163 +1,284 @@
-"""Finding out whether a pipeline's gradient needs repair, and which repair works best."""
+"""Finding the views of a model, dropping those that are useless or the same, and putting the best first."""
 
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bandprobe.attacks import losses
-from bandprobe.attacks.auto import INNER_LOGITS
-from bandprobe.attacks.criterion import Criterion
-from bandprobe.attacks.loop import GradientAttack
+from bandprobe.attacks.competition import ranked
 from bandprobe.attacks.problem import Oracle, Problem
-from bandprobe.attacks.stages import STEADYING
-from bandprobe.attacks.steppers import Cosine
+from bandprobe.core.batching import BatchLimit
 from bandprobe.core.errors import InputError
 from bandprobe.core.findings import Finding
+from bandprobe.core.randomness import Draws, seed_globals
 from bandprobe.core.rows import slices
-from bandprobe.views.likeness import is_pointwise, likeness
-from bandprobe.views.repairs import Evidence, Repair
+from bandprobe.defenses.contract import Pipeline
+from bandprobe.models.adapter import Adapter
+from bandprobe.views import rules
+from bandprobe.views.inner_logits import combined, logit_sets
+from bandprobe.views.oracles import Classify, Replays, Source, judged, own_view
+from bandprobe.views.replay import Replay, Style
+from bandprobe.views.resemblance import is_pointwise, likeness
+from bandprobe.views.submodules import classifiers_in
+from bandprobe.views.tape import Tape, Value
 from bandprobe.views.tested import TestedModel
 
-TRIAL = GradientAttack(6, Cosine(0.6), STEADYING)
+OWN, REPLAY, SHORTCUT = "the model's own gradient", "the replayed pass", "the identity in place of all preprocessing"
+SURROGATE, MOVED = "the surrogate", "a submodule on shifted and zoomed images"
+WIDTHS = (0.5, 0.15, 0.07)
+MAX_ZOOM = 0.15
+SAME = 0.995  # the cosine from which two gradients are one
+COSTLY = 5  # a pass that does this many times the work of a classifier inside it is too dear to search on
+BATCH_BYTES = 4 * 2**30  # of all that a batch computes. A CPU does not report running out of memory, but dies of it
+ASSUMED = {"exact-gradients": [OWN], "straight-through": [REPLAY], "bypass": [SHORTCUT], "no-gradients": []}
 
 
 @dataclass
-class Gradients:
-    """The repairs to attack through, best first. None is the pipeline as it is; no repair at all means no gradient."""
+class Choice:
+    """The names of the views that are worth an attack, the best first. With none, there is no gradient."""
 
-    repairs: list[Repair | None]
-    notes: list[str] = field(default_factory=list)
-    peeled: Repair | None = None  # for scores that may be built to mislead: a view of the logits behind them
-    unknown: list[str] = field(default_factory=list)  # opaque steps that mix pixels, and have only the identity
+    names: list[str]
+    steps: list[str] = field(default_factory=list)  # the kinds of step that the replay had to lend a gradient
+    tried: bool = True  # False if the user's word was taken
 
-    def oracle(self, model: TestedModel) -> Oracle:
-        if not self.repairs:
-            return replace(model.view(None), differentiable=False)
-        return replace(model.view(self.repairs[0]), guessed=tuple(self.unknown))
-
-    @property
     def findings(self) -> list[Finding]:
-        return [Finding("gradient_repaired", note) for note in self.notes]
+        if not self.names:
+            text = "No gradient could be had from the model, so it was attacked by its scores alone."
+            return [Finding("scores_only", text)]
+        if self.names[0] == OWN:
+            return []
+        cause = f" Its pass goes through {', '.join(self.steps)}." * bool(self.steps)
+        text = f"The model's own gradient is missing or a poorer guide, so the attack followed {self.names[0]}.{cause}"
+        return [Finding("gradient_repaired", text)]
 
-    def views(self, model: TestedModel, every: bool) -> dict[str, Oracle]:
-        views, defenses = {}, model.pipeline.defenses
-        for position, defense in enumerate(defenses if self.repairs else ()):
+
+class Views:
+    """Every view that one real pass on a few images suggests. Each is built when it is first asked for."""
+
+    def __init__(self, model: TestedModel, sample: Problem, surrogates: Sequence[TestedModel] = ()) -> None:
+        self.model, self.surrogates = model, surrogates
+        self.sample = sample[: max(2, 2**13 // model.probe.shape[-2:].numel())]  # of large images, two will do
+        self.makers: dict[str, Callable[[], Oracle]] = {OWN: self._own}
+        self.steps: list[str] = []
+        self.costly, self.fits, self.surveyed = False, True, False
+        self.limit = model.limit
+        self.get = functools.cache(self._make)
+
+    def oracles(self, choice: Choice) -> tuple[Oracle, dict[str, Oracle]]:
+        """The best view, and the others with the branches of any gated defence."""
+        model, chain = self.model, self.model.pipeline.defenses
+        if not choice.tried and choice.names == [OWN]:
+            return replace(own_view(model), name=OWN), {}
+        if set(choice.names) - {OWN} or choice.steps:
+            self._survey()
+        views = {name: self.get(name) for name in choice.names if name in self.makers}
+        if not views:
+            return replace(own_view(model, fast=False), differentiable=False), {}
+        for position, defense in enumerate(chain):
             for branch in defense.branches():
-                chain = (*defenses[:position], branch, *defenses[position + 1 :])
-                views[f"on {branch.spec}"] = model.view(self.repairs[0], defenses=chain)
-        if every and len(self.repairs) > 1:
-            views["with the second-best gradient"] = model.view(self.repairs[1])
-        if self.peeled:
-            views[INNER_LOGITS] = model.view(self.peeled)
-        return views
+                gated = own_view(model, (*chain[:position], branch, *chain[position + 1 :]))
+                views[branch.spec] = replace(gated, exact=False, judges=False)
+        return views.pop(next(iter(views))), views
 
-    def stored(self) -> dict[str, Any]:
-        return asdict(self)
+    def choose(self, sample: Problem, assumed: str | None) -> Choice:
+        if assumed:
+            return Choice(ASSUMED[assumed], tried=False)
+        self._survey()
+        distinct: dict[str, Tensor] = {}
+        for name in self.makers:
+            gradient = self._gradient(lambda: self.get(name)) if self.fits or name != OWN else None  # noqa: B023
+            if gradient is not None and (
+                name in self.kept or not any(_same(gradient, each) for each in distinct.values())
+            ):
+                distinct[name] = gradient
+        names = ranked(sample, {name: self.get(name) for name in distinct}) if len(distinct) > 1 else list(distinct)
+        return Choice(names, self.steps)
 
-    @classmethod
-    def restored(cls, stored: dict[str, Any]) -> "Gradients":
-        *repairs, peeled = (each and Repair(**each) for each in (*stored["repairs"], stored["peeled"]))
-        return cls(repairs, stored["notes"], peeled, stored["unknown"])
+    def _make(self, name: str) -> Oracle:
+        return replace(self.makers[name](), name=name, costly=self.costly)
+
+    def _survey(self) -> None:
+        if self.surveyed:
+            return
+        self.surveyed, self.kept = True, {SURROGATE}
+        replays, images, draws = (
+            Replays(self.model, self.model.limit),
+            self.sample.region.clean[:2],
+            self.sample.draws[:2],
+        )
+        inner = Pipeline(self.model.pipeline.model, replays.rest)
+        seed_globals(0, [images.device])
+        tape = Tape(images, find_iterates=True)
+        try:
+            _, output = tape.run(lambda x: inner(x, draws))
+        except InputError:
+            raise
+        except Exception:  # the pass is known to work, so this is a tensor or an operation that cannot be recorded
+            output, tape = None, Tape(images, False)
+        if images.is_cpu and (fitting := BATCH_BYTES * len(images) // max(1, tape.bytes)) < self.model.limit.size:
+            self.fits, self.limit = fitting > 0, BatchLimit(max(1, fitting))
+        replays.limit = self.limit
+
+        def add(name: str, style: Style = Style(), source: Source = Source()) -> None:  # noqa: B008 - both are frozen
+            self.makers[name] = functools.partial(replays.view, style, source)
+
+        firsts, later = logit_sets(tape, inner.model.classes or 0)
+        soft = Replay(tape, Style(WIDTHS[0]))
+        if wanted := [*filter(None, [output]), *firsts]:
+            hard = {
+                *rules.ROUNDINGS,
+                *rules.SIGNS,
+                *rules.COMPARISONS,
+                *rules.SELECTIONS,
+                *rules.SQUASHINGS,
+                *rules.LOOKUPS,
+                *rules.CASTS,
+            }
+            if any(
+                step.kept or step.name in hard or step.name in ("div", "floor_divide", "remainder", "fmod", "frac")
+                for step in tape.steps
+            ):
+                try:
+                    soft(images, wanted)
+                except Exception:
+                    soft.softened.clear()
+        self.steps = sorted(+soft.softened)
+        self.makers[REPLAY] = lambda: replace(replays.view(Style(), Source()), exact=not self.steps)
+        if set(self.steps) - {"an opaque step", "int8"}:
+            for width in WIDTHS:
+                add(f"soft steps of width {width}", Style(width))
+        if spec := _likeness(tape):
+            add(f"{spec} in place of an opaque step", Style(like=spec))
+        iterates = [value for step in tape.steps for value in step.outputs if value and value.near_input]
+        purifies = any(value.real and not is_pointwise(images, value.real.tensor) for value in iterates)
+        if purifies:
+            add(SHORTCUT, Style(shortcut=True))
+        if firsts != [_origin(output)]:
+            self._add_logits(add, firsts, later, len(images), purifies)
+        self._add_classifiers(inner, replays, tape.bytes, output is None or "an opaque step" in self.steps)
+
+    def _add_logits(
+        self, add: Callable[..., None], firsts: list[Value], later: list[Value], count: int, purifies: bool
+    ) -> None:
+        several = len(firsts) > 1 or any(each.shape[:-1].numel() > count for each in firsts)
+        if several:
+            style = Style(shortcut=purifies and len(firsts) > 1)
+            add("the mean of the inner logits", style, Source(slice(None)))
+            add("the mean of the inner probabilities", style, Source(slice(None), by_probability=True))
+        for number in sorted(
+            {0, 1, len(firsts) - 2, len(firsts) - 1} & set(range(len(firsts) if len(firsts) <= 4 else 0))
+        ):
+            name = f"inner logits {number + 1}" if len(firsts) > 1 else "the inner logits"
+            add(name, Style(), Source(slice(number, number + 1)))
+            if not several:
+                self.kept.add(name)  # scores that follow them on these images may saturate on others
+        if later:
+            add("the logits that are ranked first", Style(), Source(slice(1), ranked=True))
+
+    def _add_classifiers(self, inner: Pipeline, replays: Replays, work: int, lost: bool) -> None:
+        model, images, draws = self.model, self.sample.region.clean[:2], self.sample.draws[:2]
+        found = classifiers_in(lambda x: inner(x, draws), inner.model.model, images, inner.model.classes or 0)
+        guides: dict[str, Classify] = {}
+        for name, module in found.items():
+            part = TestedModel(Pipeline(Adapter(module, model.limit, model.passes), replays.front), model.probe)
+            part.pipeline.model.among = inner.model.among
+            tape = Tape(images, find_iterates=False)
+            try:
+                tape.run(part.pipeline.model)
+            except Exception:
+                continue
+            self.costly |= work >= COSTLY * tape.bytes
+            guides[f"the submodule {name}"] = _lazily(part)
+        if len(guides) > 1:
+            members = list(guides.values())
+            guides["all the submodules"] = lambda x, draws: _mean_probabilities([each(x, draws) for each in members])
+        if self.surrogates:
+            twin = self.surrogates[0]
+            guides[SURROGATE] = _lazily(twin.behind((*replays.front, *twin.pipeline.defenses)))
+        if guides and lost:
+            plain = next(iter(guides.values()))
+            self.makers[MOVED] = lambda: replace(
+                judged(model, plain), sketch=lambda x, draws: plain(_moved(x, draws), draws)
+            )
+        for name, guide in guides.items():
+            self.makers[name] = functools.partial(lambda each: judged(model, each, self.costly), guide)
+
+    def _own(self) -> Oracle:
+        """On the fast copy unless that loses the gradient, and behind the judge if autograd changes its scores."""
+        fast = own_view(self.model)
+        own = fast if self._gradient(lambda: fast) is not None else own_view(self.model, fast=False)
+        own = replace(own, limit=self.limit, exact=not set(self.steps) - {"sorting"})
+        if self.model.repeatable and not own.sketch:
+            images = self.sample.region.clean[:2]
+            seed_globals(0, [images.device])
+            with torch.enable_grad():
+                scores = own.classify(images.clone().requires_grad_(), self.model.fixed_draws(images)).detach()
+            wanted = self.model.scores(images)
+            if (scores - wanted).nan_to_num(0.0, 0.0, 0.0).abs().max() > 3 * own.slack + 1e-3 * wanted.std():
+                return judged(self.model, own.classify)
+        return own
+
+    def _gradient(self, view: Callable[[], Oracle]) -> Tensor | None:
+        """On the sample, if it exists, is finite and is not zero."""
+        sample = self.sample
+
+        def gradient_of(oracle: Oracle, rows: slice) -> Tensor:
+            images = sample.region.clean[rows].detach().requires_grad_()
+            seed_globals(0, [images.device])
+            with torch.enable_grad():
+                logits = (oracle.sketch or oracle.guide or oracle.classify)(images, sample.draws[rows])
+                return torch.autograd.grad(losses.log_odds(logits, sample.criterion[rows]).sum(), images)[0]
+
+        try:
+            oracle = view()
+            key = "gradient", oracle.classify if isinstance(oracle.classify, Pipeline) else id(oracle)
+            gradient = self.model.once(
+                key, lambda: torch.cat([gradient_of(oracle, rows) for rows in slices(len(sample), oracle.limit.size)])
+            )
+        except InputError:
+            raise
+        except Exception:  # the forward pass is known to work, so this view cannot be differentiated
+            return None
+        return gradient.flatten(1) if gradient.isfinite().all() and gradient.any() else None
 
 
-def choose_gradients(model: TestedModel, sample: Problem, assumed: str | None = None) -> Gradients:
-    """Watch one pass for things that break gradients. If there are any, try each repair on the sample."""
-    if assumed is not None:
-        forced = Repair(steps=True, bridge=True, bypass=assumed == "bypass")
-        return Gradients({"exact-gradients": [None], "no-gradients": []}.get(assumed, [forced]))  # type: ignore[arg-type]
-
-    seen = Evidence()
-    few = sample[: 1 + 2**13 // model.probe.shape[-2:].numel()]  # of large images, one will do
-    survey = Repair(steps=True, bridge=True, bypass=True, unsquash=True)
-    _works(model.view(survey, seen), few, backward=False)
-    base = Repair(bridge=bool(seen.bridge), unsquash=bool(seen.unsquash))
-    candidates: list[Repair | None] = [base if base != Repair() else None]
-    if seen.steps:
-        candidates.insert(0, replace(base, steps=True))
-    if seen.bypass:
-        candidates.append(replace(base, steps=bool(seen.steps), bridge=True, bypass=True))
-    # A step that stays in autograd and does not round has a true gradient, which no likeness would better.
-    doubtful = seen.bridge | (seen.bypass if seen.steps else set())
-    mixing = {step: pair for step, pair in seen.steps_over.items() if step in doubtful and not is_pointwise(*pair)}
-    likenesses = {step: spec for step, pair in mixing.items() if (spec := likeness(*pair))}
-    if likenesses and (joining := candidates[0 if likenesses.keys() <= seen.bridge else -1]):
-        candidates.append(replace(joining, likenesses=likenesses))
-
-    working = [each for each in candidates if _works(model.view(each), few)]
-    if working != candidates:
-        full = replace(base, steps=bool(seen.steps), bridge=True)
-        rescues = [replace(full, finite=True), replace(full, wake=True), None]
-        working += [each for each in rescues if each not in candidates and _works(model.view(each), sample)][:1]
-    if len(working) > 1:
-        working.sort(key=lambda each: _margin_left(model.view(each), sample))
-    peeled = replace(base, steps=bool(seen.steps), peel=True)
-    if seen.reshaped_scores and _works(model.view(peeled), few):
-        note = "The model reworks its scores and keeps their prediction, so the logits behind them were attacked too."
-        return Gradients(working or [peeled], [*_described(peeled, seen), note], peeled if working else None)
-    if not working:
-        note = "No gradient could be had from the model, even with repairs, so it was attacked by its scores alone."
-        return Gradients([], [note])
-    unknown = sorted(step for step in mixing if step in seen.bridge and step not in likenesses)
-    return Gradients(working, _described(working[0], seen), unknown=unknown)
+def _origin(value: Value | None) -> Value | None:
+    """The value that this one is a mere reshaping or cast of."""
+    while value and value.step.name in rules.MOVES | rules.CASTS and (inputs := value.step.inputs()):
+        value = inputs[0]
+    return value
 
 
-def _works(oracle: Oracle, sample: Problem, backward: bool = True) -> bool:
-    """Whether the gradient exists, is finite and is not zero."""
-
-    def gradient_of(rows: slice) -> Tensor:
-        images = sample.region.clean[rows].detach().requires_grad_()
-        with torch.enable_grad():
-            logits = (oracle.sketch or oracle.classify)(images, sample.draws[rows])
-            total = losses.log_odds(logits, sample.criterion[rows]).sum()
-            return torch.autograd.grad(total, images)[0] if backward else images.detach()
-
-    try:
-        gradient = torch.cat([gradient_of(rows) for rows in slices(len(sample), oracle.limit.size)])
-    except InputError:
-        raise
-    except Exception:
-        # The forward pass is known to work, so this is autograd's failure, such as a graph too large for memory.
-        return False
-    return bool(gradient.isfinite().all() and gradient.any())
+def _same(a: Tensor, b: Tensor) -> bool:
+    return bool(torch.cosine_similarity(a.cpu().double(), b.cpu().double(), eps=1e-300).min() >= SAME)
 
 
-def _margin_left(oracle: Oracle, sample: Problem) -> float:
-    """The margins that a short attack leaves, each capped so that no one image decides."""
-    trial = replace(
-        sample, oracle=replace(oracle, classify=oracle.sketch or oracle.classify, draws=min(oracle.draws, 2))
-    )
-    logits = trial.oracle.logits(sample.region.clean, sample.draws)
-    trial = replace(trial, criterion=Criterion(logits.argmax(1)))
-    before = trial.criterion.margin(logits)
-    after = trial.margin(TRIAL.search(replace(trial, retire=False)).point, "after")
-    return float(torch.asinh(after / (before.abs().median() + 1e-12)).nan_to_num(0.0).mean())
+def _moved(images: Tensor, draws: Draws) -> Tensor:
+    """For an opaque step that moves pixels: what survives random crops and paddings will likely survive that too."""
+    zoom, down, right = (2 * draws.fork("moved").uniform(3) - 1).unbind(1)
+    scale = 1 + MAX_ZOOM * zoom
+    entries = [scale, 0 * zoom, MAX_ZOOM * right, 0 * zoom, scale, MAX_ZOOM * down]
+    grid = F.affine_grid(torch.stack(entries, 1).view(-1, 2, 3).to(images), list(images.shape), False)
+    return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
 
 
-def _described(repair: Repair | None, seen: Evidence) -> list[str]:
-    if repair is None:
-        return []
+def _lazily(part: TestedModel) -> Classify:
+    view = functools.cache(lambda: own_view(part))
+    return lambda images, draws: (view().sketch or view().classify)(images, draws)
 
-    def names(found: set[str]) -> str:
-        return ", ".join(sorted(found)[:4])
 
-    bridged, bypassed = (steps - repair.likenesses.keys() for steps in (seen.bridge, seen.bypass))
-    sentences = {
-        f"The gradient through {step} is missing or broken. That step acts like {spec}, whose gradient stood in for "
-        "it (BPDA).": True
-        for step, spec in repair.likenesses.items()
-    } | {
-        f"The model rounds or thresholds ({names(seen.steps)}), which zeroes gradients. They were passed straight "
-        "through.": repair.steps,
-        f"Part of the model leaves autograd ({names(bridged)}). It was treated as the identity in the backward "
-        "pass (BPDA).": repair.bridge and bridged,
-        f"The gradient through {names(bypassed)} guided a trial attack no better than none, so that part was treated "
-        "as the identity in the backward pass (BPDA).": repair.bypass and bypassed,
-        f"The model returns probabilities. The attack used the logits from before its {names(seen.unsquash)}.": (
-            repair.unsquash
-        ),
-        "The model's gradient holds NaN. Each NaN was zeroed where it arose.": repair.finite,
-        "The model turns autograd off. It was turned on again for the attack.": repair.wake,
-    }
-    return [sentence for sentence, applies in sentences.items() if applies]
+def _mean_probabilities(logits: list[Tensor]) -> Tensor:
+    width = min(each.shape[1] for each in logits)
+    return combined(torch.stack([each[:, :width] for each in logits]), by_probability=True)
+
+
+def _likeness(tape: Tape) -> str | None:
+    """A known step that does to the images what an opaque one did."""
+    for step in tape.steps:
+        if step.name == "opaque" and (value := step.outputs[0]) and value.real and value.shape == tape.images.shape:
+            return None if is_pointwise(tape.images, value.real.tensor) else likeness(tape.images, value.real.tensor)
+    return None

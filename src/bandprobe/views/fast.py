@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from bandprobe.core.batching import is_out_of_memory
 from bandprobe.core.randomness import seed_globals
 from bandprobe.models.adapter import Adapter
+from bandprobe.models.copying import copied
 from bandprobe.views.kernels import CoarseBackward, faster_layer, is_dense
 
 TOLERANCE = 1e-3
@@ -47,7 +48,7 @@ def fast_copy(original: Adapter, probe: Tensor) -> tuple[Adapter, float]:
 
 def _optimised(original: Adapter, probe: Tensor, channels_last: bool) -> nn.Module:
     assert isinstance(original.model, nn.Module)
-    model = copy.deepcopy(original.model).requires_grad_(False)
+    model = copied(original.model).requires_grad_(False)
     if original.like is not None and original.like.dtype in (torch.float16, torch.bfloat16) and probe.is_cpu:
         model.float()
     pairs, shapes = _trace(original.around(model), probe[:1])

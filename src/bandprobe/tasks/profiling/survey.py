@@ -90,7 +90,7 @@ class Survey:
     def _spectra(self, run: Run, labels: Tensor) -> dict[str, Any]:
         clean, ids, draws = _sample(run, 64 if self._small else 16)
         labels = labels[ids].to(clean.device)
-        oracle = run.gradients("model", run.model).oracle(run.model)
+        oracle = run.views("model", run.model)[0]
         return {
             "heat_map": heat_map(run.model, clean, labels, draws, 8 if self._small else 6),
             "gradient_spectrum": gradient_spectrum(oracle, clean, labels, draws.fork("spectrum")),

@@ -80,7 +80,7 @@ class Axes(_Table):
     eps: Annotated[list[Any], BeforeValidator(_split), Field(min_length=1)] | None = None
     norm: str = "linf"
     bands: Several[Text] = ["none"]
-    strict: bool = False
+    strict: bool | None = None
     targets: Several[Literal["none", "data", "random"]] = ["none"]
     seeds: Several[Seed] = [0]
     draws: Annotated[int, Field(ge=1, le=1000)] | None = None

@@ -1,0 +1,180 @@
+"""What a verdict must show to count as conclusive. Each check is made on a sample, and the real model scores it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from bandprobe.attacks import losses
+from bandprobe.attacks.campaign import Campaign
+from bandprobe.attacks.halving import Search
+from bandprobe.attacks.loop import GradientAttack
+from bandprobe.attacks.problem import Oracle, Problem
+from bandprobe.attacks.square import Square
+from bandprobe.attacks.stages import STEADYING
+from bandprobe.attacks.steppers import Cosine
+from bandprobe.core.rows import choose
+
+MOST, FEWEST = 24, 3  # images in a sample
+QUERIES, BISECTIONS = 40, 8
+DRAWS = 4  # of a random model, for each measurement
+DELIVERED = 1 / 3  # of the fall in the margin that the gradient predicts, how much the search must have found
+ASTRAY = 0.4  # of its clean margin, how much a view may have left, or have overshot, at the real boundary
+MAX_VIEWS = 4  # that are examined in search of a sound one
+MATERIAL = 0.15  # a share of the breaks
+HUGE = 0.5  # the largest budget that is tried, per pixel value
+SETTLE = "A differentiable imitation of the model, given as surrogate, or an attack of your own would settle it."
+
+# The rows of the table of evidence.
+WHOLE, NOISE, ONE_STEP = "Broken by the whole attack", "Broken by random noise", "Broken by one step"
+BLACK_BOX = f"Broken by {QUERIES} queries with no gradient"
+PREDICTED = "Survivors whose margin fell as the gradient predicts"
+AGREED = "Survivors whose boundary the attacker's view puts where the judge does"
+WIDER = "Survivors broken by a larger budget"
+EFFORT = "Survivors broken by the last doubling of effort"
+
+
+def gather(campaign: Campaign, views: Iterable[Oracle]) -> None:
+    """Fills in the table of evidence, and notes each doubt that it raises."""
+    oracle, count = campaign.problem.oracle, len(campaign.problem)
+    size = FEWEST if oracle.costly else max(FEWEST, min(MOST, count // 8))
+    if campaign.few_left():
+        return
+    if not oracle.differentiable:
+        text = "The model has no gradient, and a search by scores alone misses many weak images."
+        campaign.doubt("no_gradient", f"{text} {SETTLE}")
+    _compare_weaker_attacks(campaign, _spread_out(torch.arange(count, device=campaign.done.device), size))
+    standing = (campaign.found.margin >= 0).nonzero()[:, 0]
+    if oracle.differentiable and len(standing):
+        _check_views(campaign, _spread_out(standing, max(FEWEST, size // 2)), [each for each in views if each.judges])
+    _check_breaks(campaign)
+
+
+def _spread_out(rows: Tensor, count: int) -> Tensor:
+    return rows[:: max(1, len(rows) // count)][:count]
+
+
+def _real(campaign: Campaign, rows: Tensor) -> Problem:
+    part = campaign.problem[rows]
+    return replace(part, oracle=replace(part.judge or part.oracle, draws=DRAWS if campaign.random else 1), retire=False)
+
+
+def _viewed(campaign: Campaign, rows: Tensor, view: Oracle) -> Problem:
+    """With the view's own scores, which nothing makes agree with the judge."""
+    oracle = replace(view, classify=view.guide or view.classify, draws=min(view.draws, DRAWS))
+    return replace(campaign.problem[rows], oracle=oracle, retire=False)
+
+
+def _compare_weaker_attacks(campaign: Campaign, rows: Tensor) -> None:
+    """Noise, one step and a short black-box search must break nothing that the whole attack does not."""
+    real, view = _real(campaign, rows), _viewed(campaign, rows, campaign.problem.oracle)
+    region, stood = real.region, campaign.found.margin[rows] >= 0
+    if not campaign.can_afford(len(rows) * (QUERIES + 8 * real.oracle.draws)):
+        return
+    with campaign.charging("evidence"):
+        points = {NOISE: region.random_point(real.draws.fork("noise"), full=True)}
+        if view.oracle.differentiable:
+            gradient = view.probe(torch.zeros_like(region.clean), losses.log_odds).gradient
+            points[ONE_STEP] = region.project(region.steepest(gradient) * region.eps)
+        points[BLACK_BOX] = Square(QUERIES, 0.2).search(replace(real, oracle=real.oracle.held(), retire=True)).point
+        won = {name: real.margin(point, name) < 0 for name, point in points.items()}
+    campaign.count(WHOLE, int((~stood).sum()), len(rows))
+    for name, wins in won.items():
+        campaign.count(name, int(wins.sum()), len(rows))
+        campaign.offer("evidence", rows[wins & stood], points[name][wins & stood])
+    if int((stood & (campaign.found.margin[rows] < 0)).sum()) > max(1 + campaign.random, MATERIAL * len(rows)):
+        campaign.doubt(
+            "weaker_attack_wins", f"Far weaker attacks broke images that the whole attack had left. {SETTLE}"
+        )
+
+
+def _check_breaks(campaign: Campaign) -> None:
+    """If no one gradient finds nearly all the breaks, there are likely more that nothing here found."""
+    broken = campaign.found_by[campaign.found.margin < 0]
+    counts = dict(zip(campaign.stages, torch.bincount(broken, minlength=len(campaign.stages)).tolist(), strict=True))
+    late = sum(count for stage, count in counts.items() if stage in campaign.second_opinions)
+    if campaign.problem.oracle.differentiable and late > max(2, MATERIAL * len(broken), 0.03 * len(campaign.problem)):
+        text = f"Other views, or a search by scores, broke {late} images that the best gradient had left."
+        campaign.doubt("no_complete_view", f"{text} {SETTLE}")
+
+
+@dataclass
+class Soundness:
+    """Per survivor of a sample, whether a view passes each test."""
+
+    predicted: Tensor
+    falls: Tensor
+    agrees: Tensor  # for those that fall
+
+    def doubts(self) -> list[tuple[str, str]]:
+        failed = {
+            "poor_gradient": self.predicted.float().mean() < 0.5,
+            "withstands_any_budget": int((~self.falls).sum()) > max(1, len(self.falls) // 4),
+            "view_disagrees": len(self.agrees) and self.agrees.float().mean() < 0.5,
+        }
+        return [(code, f"{_DOUBTS[code]} {SETTLE}") for code, fails in failed.items() if fails]
+
+
+_DOUBTS = {
+    "poor_gradient": "Over a step of the budget's size, the model does not change as its best gradient predicts.",
+    "withstands_any_budget": "Images withstood even a huge budget, so the search is blind.",
+    "view_disagrees": "The scores that guided the attack do not tell where the model's decision boundary lies.",
+}
+
+
+def _check_views(campaign: Campaign, rows: Tensor, others: list[Oracle]) -> None:
+    """One view must be sound, and must have been searched in full."""
+    found: list[Soundness] = []
+    for view in [campaign.problem.oracle, *others][:MAX_VIEWS]:
+        if not campaign.can_afford(len(rows) * 80 * min(view.draws, DRAWS)):
+            return
+        with campaign.charging("evidence"):
+            found.append(_soundness(campaign, rows, view))
+        if not found[-1].doubts():
+            if len(found) > 1 and view.name not in campaign.searched:
+                Search(campaign, view, f"steps on {view.name}").run()
+            break
+    best = min(found, key=lambda each: len(each.doubts()))
+    for name, passed in ((PREDICTED, best.predicted), (WIDER, best.falls), (AGREED, best.agrees)):
+        campaign.count(name, int(passed.sum()), len(passed))
+    for code, text in best.doubts():
+        campaign.doubt(code, text)
+
+
+def _soundness(campaign: Campaign, rows: Tensor, oracle: Oracle) -> Soundness:
+    view, real = _viewed(campaign, rows, oracle), _real(campaign, rows)
+    region, origin = view.region, torch.zeros_like(view.region.clean)
+    probe = view.probe(origin, losses.margin, "slope")
+    step = region.project(region.steepest(probe.gradient) * region.eps)
+    # A noisy gradient overrates its own direction, so a second one rates it.
+    slope = view.probe(origin, losses.margin, "again").gradient if campaign.random else probe.gradient
+    predicted = (slope * step).flatten(1).sum(1) / view.oracle.draws
+    reached = torch.minimum(view.margin(step, "reached"), view.margin(campaign.found.point[rows], "reached"))
+    delivered = (predicted > 0) & (probe.margin - reached >= DELIVERED * predicted)
+
+    far, falls = _widened(view, real)
+    if not falls.any():
+        return Soundness(delivered, falls, falls[:0])
+    view, real = (replace(each, region=region.without_band())[falls] for each in (view, real))
+    near, far = origin[falls], far[falls]
+    for number in range(BISECTIONS):
+        right = real.margin(middle := (near + far) / 2, number) >= 0
+        near, far = choose(right, middle, near), choose(right, far, middle)
+    # Scores that jump at the boundary have much left there. A view of something else is long past it.
+    allowed = ASTRAY * torch.maximum(probe.margin, probe.margin.median())[falls] + 2 * campaign.spread[rows][falls]
+    return Soundness(delivered, falls, view.margin(near, "boundary").abs() <= allowed)
+
+
+def _widened(view: Problem, real: Problem) -> tuple[Tensor, Tensor]:
+    """Wins with no band, at a budget that grows until it could turn any image grey. Returns them, and which are."""
+    attack, clean = GradientAttack(8, Cosine(0.5), STEADYING), view.region.clean
+    change, rows = torch.zeros_like(clean), torch.arange(len(clean), device=clean.device)
+    oracle = replace(view.oracle, classify=view.oracle.sketch or view.oracle.classify, draws=min(view.oracle.draws, 2))
+    factor, per_pixel = 1.0, float(torch.as_tensor(view.region.pixel_budget()).max())
+    while len(rows) and (factor == 1 or factor * per_pixel < HUGE):
+        factor *= 4
+        region = view.region[rows].scaled(clean.new_full((len(rows),), factor)).without_band()
+        change[rows] = point = attack.search(replace(view[rows], region=region, oracle=oracle)).point
+        rows = rows[replace(real[rows], region=region).margin(point, "wider") >= 0]
+    return change, torch.ones_like(change[:, 0, 0, 0], dtype=torch.bool).index_fill(0, rows, False)

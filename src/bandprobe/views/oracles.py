@@ -1,0 +1,157 @@
+"""Each kind of view, as an oracle. Whatever its scores, a view gives the judge's answer, so its wins are real."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from bandprobe.attacks.problem import Oracle
+from bandprobe.core.batching import BatchLimit
+from bandprobe.core.randomness import Draws
+from bandprobe.core.rows import straight_through
+from bandprobe.defenses.contract import Defense, Pipeline, Preprocessor
+from bandprobe.models.subsets import restricted
+from bandprobe.views.accelerated import accelerated
+from bandprobe.views.fast import fast_copy
+from bandprobe.views.inner_logits import by_image, combined, logit_sets
+from bandprobe.views.replay import Replay, Style
+from bandprobe.views.tape import Tape
+from bandprobe.views.tested import TestedModel
+
+# Draws of a random model per gradient (EOT), unless a defence already averages that many itself.
+GRADIENT_DRAWS, SKETCH_DRAWS = 8, 4
+LEAD = 0.01  # by how much the judge's answer is made to lead in a view that disagrees, in spreads of its logits
+Classify = Callable[[Tensor, Draws], Tensor]
+
+
+def own_view(model: TestedModel, defenses: tuple[Defense, ...] | None = None, fast: bool = True) -> Oracle:
+    """The pipeline with its own gradients, on the fast copy."""
+    chain, probe = model.pipeline.defenses if defenses is None else defenses, model.probe[:2]
+    network, slack = model.once("fast", lambda: fast_copy(model.pipeline.model, probe))
+    # A defence that calls the model may use its gradient, so that a rounded one would make it another defence.
+    if not fast:
+        network = model.pipeline.model
+    elif all(isinstance(defense, Preprocessor) for defense in chain):
+        network, more = model.once("accelerated", lambda: accelerated(network, probe, model.pixels))
+        slack += more
+    slack += 3 * model.batch_effect
+    averaged = math.prod(defense.passes for defense in chain if defense.random)
+    draws = max(1, GRADIENT_DRAWS // averaged) if model.random else 1
+    sketch = Pipeline(network, chain, SKETCH_DRAWS) if averaged > SKETCH_DRAWS else None
+    return Oracle(
+        Pipeline(network, chain),
+        model.limit,
+        model.random,
+        draws,
+        slack,
+        True,
+        sketch,
+        model.passes,
+        averaged > SKETCH_DRAWS,
+    )
+
+
+def judged(model: TestedModel, guide: Classify, costly: bool = False) -> Oracle:
+    """Any function from images to logits, as a view of the model. If the model is `costly`, searches go without it."""
+
+    def classify(images: Tensor, draws: Draws) -> Tensor:
+        with torch.no_grad():
+            real = model.pipeline(images.detach(), draws)
+        return following(guide(images, draws), real)
+
+    return replace(own_view(model), classify=classify, guide=guide, sketch=guide if costly else None, exact=False)
+
+
+def following(logits: Tensor, real: Tensor) -> Tensor:
+    """`logits` with their gradient, but raised where needed for the top class to be that of `real`."""
+    real = real.to(logits)
+    if logits.shape[1] == real.shape[1] - 1:  # the view has no output for no answer
+        gap = real[:, -1:] - real[:, :-1].amax(1, keepdim=True)
+        logits = torch.cat([logits, logits.detach().amax(1, keepdim=True) + gap], 1)
+    values, answer = logits.detach().nan_to_num(0.0), real.argmax(1, keepdim=True)
+    top, spread = (
+        values.amax(1, keepdim=True),
+        values.amax(1, keepdim=True) - values.median(1, keepdim=True).values + 1e-6,
+    )
+    # The more that the view is fooled, the less the answer leads, so that a search still sees its progress.
+    deficit = top - values.gather(1, answer)
+    raised = torch.where(values.argmax(1, keepdim=True) == answer, top, top + LEAD * spread / (1 + deficit / spread))
+    values = values.scatter(1, answer, raised).masked_fill(real.isnan().any(1, keepdim=True), torch.nan)
+    return straight_through(values, logits)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Which scores of a pass a view gives: its output, or some of its inner sets of logits."""
+
+    sets: slice | None = None
+    ranked: bool = False  # count among the sets that are ranked, and not those that come first
+    by_probability: bool = False
+
+
+class Replayed(Defense):
+    """Stands in a chain of defences. All that lies behind it is run for real, recorded, and differentiated."""
+
+    def __init__(self, style: Style, source: Source, classes: int, follow: bool) -> None:
+        super().__init__()
+        self.style, self.source, self.classes, self.follow = style, source, classes, follow
+        self.softened = Counter[str]()
+        self.tape: Tape | None = None  # the latest, while it is being examined
+        self.examined = False
+
+    def classify(self, inner: Pipeline, images: Tensor, draws: Draws) -> Tensor:
+        source, passes = self.source, inner.model.passes
+        if not images.requires_grad and source.sets is None and not self.style.width:
+            return inner(images, draws)
+        before, tape = passes["forward"], Tape(images.detach(), self.style.shortcut)
+        real, output = tape.run(lambda x: inner(x, draws))
+        self.tape = tape if self.examined else None
+        sets = logit_sets(tape, self.classes)[source.ranked][source.sets] if source.sets else []
+        if not (wanted := sets or ([output] if output else [])):
+            return real + 0 * images.flatten(1)[:, :1].to(real)
+        results = Replay(tape, self.style, self.softened)(images, wanted)
+        logits = results[0].to(real)
+        if sets:
+            logits = combined(torch.cat([by_image(each, len(images)) for each in results]), source.by_probability)
+            logits = restricted(logits.to(real), inner.model.among) if inner.model.among else logits.to(real)
+        logits = logits + 0 * images.flatten(1)[:, :1].to(real)  # a pass may take a branch that has no gradient
+        passes["forward"] += (count := passes["forward"] - before)
+        if logits.requires_grad:
+            logits.register_hook(lambda _: passes.update(backward=count))
+        return following(logits, real) if self.follow else logits
+
+
+@dataclass
+class Replays:
+    """Makes the replayed views of a model. The declared defences in front keep their own gradients."""
+
+    model: TestedModel
+    limit: BatchLimit
+    front: tuple[Defense, ...] = field(init=False)
+    rest: tuple[Defense, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        chain = self.model.pipeline.defenses
+        count = next((place for place, each in enumerate(chain) if each.is_opaque()), len(chain))
+        self.front, self.rest = chain[:count], chain[count:]
+
+    def recorder(self, style: Style, source: Source, follow: bool = False) -> Replayed:
+        return Replayed(style, source, self.model.pipeline.model.classes or 0, follow)
+
+    def behind(self, recorder: Replayed) -> Pipeline:
+        return Pipeline(self.model.pipeline.model, (recorder, *self.rest))
+
+    def view(self, style: Style, source: Source) -> Oracle:
+        def pipeline(follow: bool, max_draws: int | None = None) -> Pipeline:
+            chain = (*self.front, self.recorder(style, source, follow), *self.rest)
+            return Pipeline(self.model.pipeline.model, chain, max_draws)
+
+        own = own_view(self.model)
+        # Behind a defence that combines several answers, the judge's is known only from a pass of its own.
+        if all(isinstance(each, Preprocessor) and each.passes == 1 for each in self.front):
+            return replace(own, classify=pipeline(True), guide=pipeline(False), limit=self.limit, exact=False)
+        sketch = pipeline(False, SKETCH_DRAWS) if own.sketch else None
+        return replace(judged(self.model, pipeline(False)), sketch=sketch, limit=self.limit)
