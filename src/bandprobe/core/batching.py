@@ -9,6 +9,16 @@ from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.progress import log
 
 T = TypeVar("T")
+# Only PyTorch's CUDA allocator has an exception class for it. The rest raise a RuntimeError with one of these phrases.
+_OUT_OF_MEMORY = (
+    "out of memory",  # the CUDA driver, and MPS
+    "can't allocate memory",  # the CPU allocator
+    "not enough memory",  # the same on Windows
+    "_alloc_failed",  # cuBLAS, cuFFT and cuDNN 8
+    "_allocation_failed",  # cuDNN 9
+    "bad_alloc",  # C++
+    "bad allocation",  # the same on Windows
+)
 
 
 class BatchLimit:
@@ -44,6 +54,5 @@ class BatchLimit:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # Only CUDA has an exception class for it; the CPU and MPS allocators raise a plain RuntimeError.
-    phrases = ("out of memory", "can't allocate memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in phrases)
+    text = str(error).lower()
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(each in text for each in _OUT_OF_MEMORY)

@@ -5,10 +5,12 @@ import signal
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import loky
+import psutil
 import torch
 
 from bandprobe.engine.schedule import Job
@@ -57,12 +59,20 @@ def _follow(parent: int) -> None:
     """Leave Ctrl-C to the parent, and do not outlive it."""
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(1)
+        _wait_for(parent)
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
+
+
+def _wait_for(parent: int) -> None:
+    if psutil.WINDOWS:  # where an orphan keeps its parent's id
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(parent).wait()
+    else:
+        while os.getppid() == parent:
+            time.sleep(1)
 
 
 def _open(briefing: Briefing, threads: int) -> None:
