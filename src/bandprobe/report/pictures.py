@@ -4,10 +4,9 @@ import base64
 import io
 
 import numpy as np
-import torch
 from PIL import Image
 
-from bandprobe.threat.dct import dct
+from bandprobe.core.thumbnails import energy
 
 MAX_SIDE = 448
 # Dark to light through purple and orange, so that more energy reads as brighter.
@@ -18,22 +17,23 @@ def data_url(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def panels(original: np.ndarray, adversarial: np.ndarray) -> dict[str, str | float]:
+def panels(original: np.ndarray, adversarial: np.ndarray, energies: np.ndarray | None = None) -> dict[str, str | float]:
+    """`energies` is the spectrum of the perturbation at its full size, if the images have been shrunk."""
     change = adversarial - original
     gain = 0.5 / largest if (largest := float(np.abs(change).max())) else 1.0
     return {
         "original": _picture(original),
         "adversarial": _picture(adversarial),
         "perturbation": _picture(0.5 + gain * change),
-        "spectrum": _picture(_spectrum(change)),
+        "spectrum": _picture(_spectrum(energy(change) if energies is None else energies)),
         "gain": gain,
     }
 
 
-def _spectrum(change: np.ndarray) -> np.ndarray:
+def _spectrum(energies: np.ndarray) -> np.ndarray:
     """Energy per DCT coefficient, over four decades."""
-    energy = np.log10(dct(torch.from_numpy(change).double()).square().mean(0).numpy() + 1e-30)
-    level = np.clip((energy - max(np.quantile(energy, 0.999), -20)) / 4 + 1, 0, 1)
+    decades = np.log10(energies.astype(np.float64) + 1e-30)
+    level = np.clip((decades - max(np.quantile(decades, 0.999), -20)) / 4 + 1, 0, 1)
     return np.stack([np.interp(level, np.linspace(0, 1, len(_HEAT)), channel) for channel in _HEAT.T])
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from bandprobe.attacks.criterion import Criterion
+from bandprobe.core.devices import commonest
 from bandprobe.core.progress import progress_bar
 from bandprobe.core.randomness import Draws
 from bandprobe.core.registry import build
@@ -56,13 +57,13 @@ class Survey:
         run = self.runs[0]
         clean, ids, draws = _sample(run, 32 if self._small else 12)
         judge, rows = Judge(run.model, run.model.judge_draws), torch.arange(len(clean))
-        criterion = Criterion(judge.answers(clean, draws).mode(0).values.clamp_min(0))
+        criterion = Criterion(commonest(judge.answers(clean, draws)).clamp_min(0))
         unit = 2 ** round(np.log2(run.threat.constraint.size_of_ones(clean[0].numel()))) / 255
         for doublings in range(-1, 7):
             budget = Threat(unit * 2**doublings, run.threat.norm)
             attacker = self._attacker(budget, self.attack(budget, steps))
             crafted = attacker.craft(run.problem(budget, clean, criterion, ids)[rows])
-            stands = judge.answers(crafted.images, draws[rows]).mode(0).values == criterion.labels[rows]
+            stands = commonest(judge.answers(crafted.images, draws[rows])) == criterion.labels[rows]
             if len(rows := rows[stands.cpu()]) <= (1 - TELLING_SUCCESS) * len(clean):
                 break
         return budget.eps

@@ -6,6 +6,7 @@ import numpy as np
 from skimage.metrics import structural_similarity
 
 from bandprobe.attacks.problem import Problem
+from bandprobe.core.thumbnails import shrunk
 from bandprobe.engine.attacker import Attacker
 from bandprobe.threat.threat import Threat
 
@@ -29,4 +30,5 @@ def visibility(
         rows.append({"band": band, "psnr": float(psnr.mean()), "ssim": float(np.mean(ssim)), "images": len(images)})
         shown.append(images[0])
     names = np.array([row["band"] for row in rows])
-    return rows, {"name": names, "original": originals[:1].repeat(len(rows), 0), "adversarial": np.stack(shown)}
+    first = originals[:1].repeat(len(rows), 0)
+    return rows, shrunk({"name": names, "original": first, "adversarial": np.stack(shown)})
