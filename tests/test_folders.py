@@ -13,6 +13,7 @@ from helpers import NET, Wrapped, patterns, picture, save_folder, trained_net
 
 import bandprobe as bp
 from bandprobe.engine import session
+from bandprobe.models import placement
 from bandprobe.report.privacy import without_absolute_paths
 from bandprobe.tasks.training import loop, train
 
@@ -174,7 +175,8 @@ def test_identity_does_not_change_when_models_are_copied_to_a_device(net, data, 
 
     options = {"attack": "fgsm", "defense": "denoiser(any_size=true)", "out": tmp_path / "run"}
     first = bp.evaluate(net, data, THREAT, **options)
-    monkeypatch.setattr(session, "placed", lambda model, device: copy.deepcopy(model))
+    for module in (session, placement):
+        monkeypatch.setattr(module, "placed", lambda model, device: copy.deepcopy(model))
     assert bp.evaluate(net, data, THREAT, batch_size=5, **options).summary["seconds"] == first.summary["seconds"]
     study = {"data": data, "eps": 0.03, "models": "net", "attacks": "fgsm", "names": {"net": net}, "shard": 12}
     assert not bp.run(study | {"defenses": options["defense"]}, tmp_path / "study", workers=2).failures

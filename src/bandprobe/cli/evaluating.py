@@ -32,10 +32,8 @@ def evaluate(
     reject: Annotated[
         int | None, Option(min=0, help="The output that means no answer.", rich_help_panel="Model")
     ] = None,
-    weights: o.Weights = None,
-    classes: o.Classes = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
+    *,
+    model_options: o.ModelOptions,
     classifier: Annotated[
         str | None, Option(help="The bare network inside the model: ATTR.PATH.", rich_help_panel="Model")
     ] = None,
@@ -49,9 +47,8 @@ def evaluate(
     keep_mode: Annotated[
         bool, Option("--keep-mode", help="Do not switch to eval mode.", rich_help_panel="Model")
     ] = False,
-    size: o.Size = None,
+    data_options: o.DataOptions,
     limit: o.Limit = None,
-    first_label: o.FirstLabel = None,
     save_images: Annotated[bool, Option("--save-images", help="Also write PNG files.", rich_help_panel="Run")] = False,
     fail_under: Annotated[
         float | None, Option(help="Exit with 3 if the interval's lower end is below this share.", rich_help_panel="Run")
@@ -77,8 +74,8 @@ def evaluate(
         raise InputError(f"--fail-under is {fail_under:g}. Give a share from 0 to 1, such as 0.4 for 40%.")
     if fail_under is not None and len(threats) > 1:
         raise InputError("--fail-under needs one eps. Gate each budget in a run of its own.")
-    network = o.model_from(model, weights, classes, mean, std)
-    images = bp.load_data(data, network, size=size, limit=limit, seed=seed, first_label=first_label)
+    network = model_options.load(model)
+    images = bp.load_data(data, network, limit=limit, seed=seed, **data_options.given())
     if fail_under is not None and images.peek(1).labels is None:
         raise InputError("--fail-under needs real labels, and the data has none. Give class folders or a CSV.")
 
@@ -114,13 +111,10 @@ def detect(
         str | None, Option(help="Clean data for the threshold; else part of --data.", rich_help_panel="Data")
     ] = None,
     false_positives: Annotated[float, Option(help="The share of clean images to flag.", rich_help_panel="Run")] = 0.05,
-    weights: o.Weights = None,
-    classes: o.Classes = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    size: o.Size = None,
+    *,
+    model_options: o.ModelOptions,
+    data_options: o.DataOptions,
     limit: o.Limit = None,
-    first_label: o.FirstLabel = None,
     checks: o.Checks = True,
     seed: o.Seed = 0,
     workers: o.Workers = None,
@@ -132,11 +126,10 @@ def detect(
     from bandprobe.defenses.detectors import as_detector
 
     threat, watcher = bp.Threat(parse_number(eps), norm, band, strict), as_detector(detector)
-    network = o.model_from(model, weights, classes, mean, std)
-    images = bp.load_data(data, network, size=size, first_label=first_label)
-    clean = calibration and bp.load_data(calibration, network, size=size, split="train")
+    network = model_options.load(model)
+    images = bp.load_data(data, network, **data_options.given())
     result = bp.detect(
-        network, images, watcher, threat, attacks=attack or ("fgsm", "mim"), calibration=clean,
+        network, images, watcher, threat, attacks=attack or ("fgsm", "mim"), calibration=calibration,
         false_positive_rate=false_positives, limit=limit, seed=seed, batch_size=batch_size, device=device,
         checks=checks, out=out, overwrite=overwrite, defense=defense, workers=workers,
     )  # fmt: skip

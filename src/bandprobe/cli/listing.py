@@ -13,6 +13,7 @@ from bandprobe.networks.weights import load_tensors, locate, shipped_names
 _OTHER_MODELS = {
     "OWNER/NAME, or a folder": "A timm or transformers model on the Hugging Face Hub, or what `bandprobe train` wrote.",
     "torchvision:NAME": "A torchvision classifier with its default weights.",
+    "FILE.onnx, FILE.pt, FILE.pt2": "A whole model in ONNX, TorchScript or torch.export form.",
     "file.py:function, package.module:function": "A function that returns your own model.",
 }
 

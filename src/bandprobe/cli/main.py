@@ -38,7 +38,7 @@ def demo(out: o.Out = Path("runs/demo"), overwrite: o.Overwrite = False) -> None
 
 
 for command in (evaluate, profile, detect, train, run, report):
-    app.command()(command)
+    app.command()(o.with_groups(command))
 
 
 @app.command("list")

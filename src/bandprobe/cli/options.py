@@ -1,5 +1,9 @@
 """The options that several commands share, and their conversion."""
 
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,7 +16,7 @@ if TYPE_CHECKING:
     from bandprobe.models.classifier import Classifier
 
 _MODEL, _DATA, _THREAT, _RUN = "Model", "Data", "Threat", "Run"
-MODEL_FORMS = "A Hub id, a folder, torchvision:NAME, builtin:NAME, file.py:function or module:function."
+MODEL_FORMS = "A Hub id, a folder, an ONNX or TorchScript file, torchvision:NAME, builtin:NAME or file.py:function."
 
 ModelName = Annotated[str, Option("--model", help=MODEL_FORMS, rich_help_panel=_MODEL)]
 Weights = Annotated[str | None, Option(help="A checkpoint to load into the model.", rich_help_panel=_MODEL)]
@@ -21,6 +25,10 @@ Classes = Annotated[
 ]
 Mean = Annotated[str | None, Option(help="The network's normalisation: 0.485,0.456,0.406.", rich_help_panel=_MODEL)]
 Std = Annotated[str | None, Option(help="The network's normalisation: 0.229,0.224,0.225.", rich_help_panel=_MODEL)]
+Bgr = Annotated[bool | None, Option(help="The network takes blue first.", rich_help_panel=_MODEL)]
+Among = Annotated[
+    str | None, Option(help="The only classes that can win: cat,dog, a file or class folders.", rich_help_panel=_MODEL)
+]
 Defenses = Annotated[
     list[str] | None, Option("--defense", help="A spec or file.py:Name. Repeat to chain.", rich_help_panel=_MODEL)
 ]
@@ -28,13 +36,18 @@ DataName = Annotated[
     str,
     Option(
         "--data",
-        help="Class folders, a CSV, a folder of unlabelled images, an .npz, cifar10, cifar100, mnist or fashion_mnist.",
+        help="Class folders, a label table, unlabelled images, .npz, .npy or parquet files, cifar10, cifar100, mnist "
+        "or fashion_mnist. Add :SPLIT to name a split.",
         rich_help_panel=_DATA,
     ),
 ]
 Size = Annotated[int | None, Option(help="Resize images to an uncropped N x N canvas.", rich_help_panel=_DATA)]
 Limit = Annotated[int | None, Option(help="Use only this many images.", rich_help_panel=_DATA)]
 FirstLabel = Annotated[int | None, Option(help="1 if the labels count from 1.", rich_help_panel=_DATA)]
+Range = Annotated[
+    str | None, Option(help="The stored values of black and white in deep images: 0,4095.", rich_help_panel=_DATA)
+]
+LabelColumn = Annotated[str | None, Option(help="The column or key of the labels.", rich_help_panel=_DATA)]
 Eps = Annotated[str, Option(help="The budget in [0, 1] pixel units, such as 8/255.", rich_help_panel=_THREAT)]
 Norm = Annotated[str, Option(help="linf or l2.", rich_help_panel=_THREAT)]
 Band = Annotated[str | None, Option(help="A frequency band, such as 'low(96)'.", rich_help_panel=_THREAT)]
@@ -45,7 +58,7 @@ Sources = Annotated[
 Out = Annotated[Path, Option(help="The folder for the results.", rich_help_panel=_RUN)]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run in that folder.", rich_help_panel=_RUN)]
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, rich_help_panel=_RUN)]
-Device = Annotated[str | None, Option(help="cpu, cuda or cuda:1. CUDA if there is one.", rich_help_panel=_RUN)]
+Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1 or mps. CUDA if there is one.", rich_help_panel=_RUN)]
 BatchSize = Annotated[int | None, Option(min=1, help="The most images in one model call.", rich_help_panel=_RUN)]
 GreyBox = Annotated[bool, Option("--grey-box", help="Craft without the defence.", rich_help_panel=_THREAT)]
 Workers = Annotated[int | None, Option(min=1, help="Processes to share the cores or GPUs.", rich_help_panel=_RUN)]
@@ -67,12 +80,56 @@ def budgets(text: str, norm: str) -> list[float]:
     return values
 
 
-def model_options(weights: str | None, classes: str | None, mean: str | None, std: str | None) -> dict[str, Any]:
-    centre, spread = (None if text is None else numbers(text) for text in (mean, std))
-    return {"weights": weights, "classes": classes, "mean": centre, "std": spread}
+@dataclass(frozen=True)
+class ModelOptions:
+    """Those of `load_model`."""
+
+    weights: Weights = None
+    classes: Classes = None
+    mean: Mean = None
+    std: Std = None
+    bgr: Bgr = None
+    among: Among = None
+
+    def given(self) -> dict[str, Any]:
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        return given | {name: numbers(given[name]) for name in ("mean", "std") if name in given}
+
+    def load(self, name: str) -> "Classifier":
+        from bandprobe.models.loading import load_model
+
+        return load_model(name, **self.given())
 
 
-def model_from(name: str, weights: str | None, classes: str | None, mean: str | None, std: str | None) -> "Classifier":
-    from bandprobe.models.loading import load_model
+@dataclass(frozen=True)
+class DataOptions:
+    """Those of `load_data` that say how to read the data."""
 
-    return load_model(name, **model_options(weights, classes, mean, std))
+    size: Size = None
+    first_label: FirstLabel = None
+    range: Range = None
+    label_column: LabelColumn = None
+
+    def given(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """The command with an option for each field of its dataclass parameters, which typer cannot take themselves."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
+    spread = [
+        each.replace(kind=each.KEYWORD_ONLY)
+        for name in own
+        for each in (inspect.signature(groups[name]).parameters.values() if name in groups else [own[name]])
+    ]
+
+    @functools.wraps(command)
+    def gathered(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
+        command(**given)
+
+    gathered.__signature__ = inspect.Signature(spread)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {each.name: each.annotation for each in spread}
+    return gathered

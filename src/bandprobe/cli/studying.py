@@ -26,15 +26,12 @@ def profile(
     defense: Annotated[
         list[str] | None, Option(help="A spec or file.py:function. Repeat to overlay.", rich_help_panel="Model")
     ] = None,
-    weights: o.Weights = None,
-    classes: o.Classes = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    size: o.Size = None,
+    *,
+    model_options: o.ModelOptions,
+    data_options: o.DataOptions,
     limit: Annotated[
         int | None, Option(min=1, help="256 small or 48 large images if left out.", rich_help_panel="Data")
     ] = None,
-    first_label: o.FirstLabel = None,
     checks: o.Checks = True,
     seed: o.Seed = 0,
     workers: o.Workers = None,
@@ -43,12 +40,12 @@ def profile(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Find the frequencies at which a model gives way."""
-    if weights and len(model) > 1:
+    if model_options.weights and len(model) > 1:
         raise InputError("--weights describes one model. To compare checkpoints, write a study.")
-    described = o.model_options(weights, classes, mean, std)
+    described = model_options.given()
     result = bp.profile(
         {name: {"model": name, **described} for name in model}, data, eps=eps, norm=norm, defenses=defense or (),
-        source=source or None, adaptive=not grey_box, steps=steps, size=size, limit=limit, first_label=first_label,
+        source=source or None, adaptive=not grey_box, steps=steps, limit=limit, **data_options.given(),
         seed=seed, checks=checks, batch_size=batch_size, device=device, workers=workers, out=out, overwrite=overwrite,
     )  # fmt: skip
     finish(result, out)
@@ -61,6 +58,8 @@ def run(
     ray: Annotated[str | None, Option(help="The address of a Ray cluster.", rich_help_panel="Run")] = None,
     data: Annotated[str | None, Option(help="Replaces the study's data.", rich_help_panel="Data")] = None,
     limit: o.Limit = None,
+    range: o.Range = None,
+    label_column: o.LabelColumn = None,
     name: Annotated[
         list[str] | None, Option(help="NAME=VALUE replaces one of the study's names.", rich_help_panel="Data")
     ] = None,
@@ -77,6 +76,7 @@ def run(
     results = bp.run(
         study, out, workers=workers, ray=ray, data=data, limit=limit, device=device, batch_size=batch_size,
         names=dict(each.split("=", 1) for each in name or ()), dry_run=dry_run, overwrite=overwrite,
+        range=range, label_column=label_column,
     )  # fmt: skip
     if results is not None:
         finish(results, out)

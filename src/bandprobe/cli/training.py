@@ -16,13 +16,10 @@ def train(
     model: Annotated[
         str | None, Option(help="The classifier to fine-tune, or to guide the denoiser.", rich_help_panel="Model")
     ] = None,
-    weights: o.Weights = None,
-    classes: o.Classes = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    size: o.Size = None,
+    *,
+    model_options: o.ModelOptions,
+    data_options: o.DataOptions,
     limit: o.Limit = None,
-    first_label: o.FirstLabel = None,
     test: Annotated[str | None, Option(help="Data to measure on, for the card.", rich_help_panel="Data")] = None,
     test_eps: Annotated[str | None, Option(help="The budget to measure at.", rich_help_panel="Data")] = None,
     epochs: Annotated[float | None, Option(help="May be a fraction.")] = None,
@@ -43,14 +40,14 @@ def train(
     bp.build(recipe, "recipe")  # a slip costs no wait
     if norm != "linf" and eps is None:
         raise InputError("The default budget is for L-inf. Give --eps with --norm.")
-    if model is None and (weights or classes or mean or std):
-        raise InputError("--weights, --classes, --mean and --std describe a model. Give --model too.")
+    if model is None and (given := model_options.given()):
+        raise InputError(f"--{next(iter(given))} describes a model. Give --model too.")
     threat = bp.Threat(eps or 8 / 255, norm, band, strict) if eps or band else None
-    network = o.model_from(model, weights, classes, mean, std) if model else None
-    images = bp.load_data(data, size=size, limit=limit, seed=seed, first_label=first_label, split="train")
+    network = model_options.load(model) if model else None
+    images = bp.load_data(data, limit=limit, seed=seed, split="train", **data_options.given())
     folder = bp.train(
-        recipe, images, out, model=network, size=size, epochs=epochs, batch_size=batch_size, rate=rate, threat=threat,
+        recipe, images, out, model=network, epochs=epochs, batch_size=batch_size, rate=rate, threat=threat,
         attack=attack, source=source or None, flip=flip, test=test, seed=seed, device=device, overwrite=overwrite,
-        test_threat=bp.Threat(test_eps, norm, band, strict) if test_eps else None,
+        test_threat=bp.Threat(test_eps, norm, band, strict) if test_eps else None, size=data_options.size,
     )  # fmt: skip
     print(f"Weights and card: {printable(str(folder))}")

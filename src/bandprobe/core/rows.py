@@ -24,6 +24,11 @@ def slices(count: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
+def fitting(values: int, each: int, most: int, fewest: int = 1) -> int:
+    """How many rows of `each` values to hold at once, so that they make about `values` in all."""
+    return min(most, max(fewest, values // each))
+
+
 def straight_through(value: Tensor, source: Tensor) -> Tensor:
     """Exactly `value` in the forward pass, with the gradient of `source` in the backward pass."""
     return value.detach() + (source - source.detach())

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from bandprobe.core.errors import InputError
-from bandprobe.data.listing import Listing, list_folder, visible
+from bandprobe.data.listing import Listing, NoColumnsError, list_folder, visible
 from bandprobe.data.sheets import TABLE_SUFFIXES
 from bandprobe.data.tables import read_table
 
@@ -25,7 +25,7 @@ def read_folder(root: Path, images: list[Path], others: list[Path], label_column
             raise InputError(f"{root} holds several tables: {[each.name for each in tables]}. Give the one to use.")
         return read_table(tables[0], label_column)
     if label_column is not None:
-        raise InputError(f"A label column was named, but {root} is read by its folders. Give the table itself.")
+        raise NoColumnsError(f"A label column was named, but {root} is read by its folders. Give the table itself.")
     listing = list_folder(root, images, others)
     if listing.labels is not None:
         for table in (entry for entry in named if entry.suffix.lower() in TABLE_SUFFIXES):

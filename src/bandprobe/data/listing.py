@@ -26,6 +26,10 @@ class RelativePaths(Sequence[Path]):
         return self.root / self.names[index]
 
 
+class NoColumnsError(InputError):
+    """A label column was named for data that has none."""
+
+
 @dataclass
 class Listing:
     """Image files with their labels and targets as written, before they are matched to a model's classes."""

@@ -15,6 +15,7 @@ from bandprobe.data.capacity import check_workable
 from bandprobe.data.datasets import DatasetData, StreamData
 from bandprobe.data.huggingface import ArrowData, is_hugging_face
 from bandprobe.data.items import ItemReader
+from bandprobe.data.listing import NoColumnsError
 from bandprobe.data.paths import open_named, open_pair
 from bandprobe.data.pictures import Framing
 from bandprobe.data.ranges import Range, as_range
@@ -64,7 +65,7 @@ def load_data(
             raise InputError(f"The data is loaded already. Give {name} to the call that first loads it.")
     loaded = _open(data, ItemReader(Framing(info, canvas, span), first_label or 0, column), first_label, split)
     if column is not None and isinstance(loaded, ArrayData) and not isinstance(data, Data):
-        raise InputError("A label column was named, but arrays have no columns. Leave out --label-column.")
+        raise NoColumnsError("A label column was named, but arrays have no columns. Leave out --label-column.")
     if isinstance(loaded, StreamData):
         loaded = collected(loaded, limit, seed)
     assert isinstance(loaded, IndexedData)
@@ -78,6 +79,22 @@ def load_data(
     given = {"size": size, "limit": limit, "seed": limit and seed, "first_label": first_label}
     loaded.options = {**loaded.options, **recorded(given | {"range": span, "label_column": column})}
     return loaded
+
+
+def load_beside(data: Any, first: Data, model: Model | None, **options: Any) -> IndexedData:
+    """Test or calibration data. If it is given by name, it is read with the options that `first` was read with."""
+    if not isinstance(data, str | os.PathLike):
+        return load_data(data, model, **options)
+    options |= {"size": options.get("size") or first.options.get("size"), "range": first.options.get("range")}
+    try:
+        loaded = load_data(data, model, **options, label_column=first.options.get("label_column"))
+    except NoColumnsError:
+        loaded = load_data(data, model, **options)
+    # Labels that go below `first_label` plainly count in another way.
+    start, labels = first.options.get("first_label"), loaded.all_labels()
+    if start is None or labels is None or labels.min() + loaded.first_label < start:
+        return loaded
+    return load_data(data, model, **options, label_column=loaded.options.get("label_column"), first_label=start)
 
 
 def as_data(data: Any, model: Model) -> Data:

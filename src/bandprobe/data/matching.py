@@ -6,12 +6,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from bandprobe.core.errors import InputError, brief
+from bandprobe.core.errors import InputError
 from bandprobe.core.files import PathLike, user_path
 from bandprobe.data.capacity import check_workable
 from bandprobe.data.sources import ArrayData, Batch, Data, FileData
 from bandprobe.models.adapter import Adapter
-from bandprobe.models.classifier import Classifier, ModelInfo, info_of
+from bandprobe.models.classifier import ModelInfo, info_of
+from bandprobe.models.failures import call_failure
 
 D = TypeVar("D", bound=Data)
 
@@ -29,7 +30,7 @@ def matched(data: D, adapter: Adapter, device: torch.device) -> tuple[D, ModelIn
         except InputError:
             raise
         except Exception as error:
-            failures.append((tuple(images.shape[1:]), error))
+            failures.append((images, error))
             continue
         if info.classes not in (None, classes):
             raise InputError(
@@ -39,13 +40,8 @@ def matched(data: D, adapter: Adapter, device: torch.device) -> tuple[D, ModelIn
         data = data.framed_for(info)
         data.check_sizes()
         return data, info
-    shape, cause = failures[0]
-    if isinstance(model := adapter.model, Classifier) and len(model.mean) not in (1, shape[0], info.channels):
-        raise InputError(f"mean and std have {len(model.mean)} values, and the images {shape[0]} channels. Fix them.")
-    raise InputError(
-        f"The model {info.name} fails on images of shape {shape} ({brief(cause)}). "
-        "Give images of the size and channels that it takes; --size N resizes them."
-    ) from cause
+    images, cause = failures[0]
+    raise call_failure(adapter.model, images.to(adapter.device or device), cause) from cause
 
 
 def check_range(classes: Tensor | None, count: int, what: str = "labels") -> None:

@@ -27,25 +27,42 @@ DATASETS = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "mnist": "MNIST", "fas
 
 
 def open_named(name: str, reader: ItemReader, first_label: int | None, split: str) -> Data:
-    if not _exists(name):
+    paths, part = _parsed(name)
+    if len(paths) == 2:
+        return open_pair(paths[0], paths[1], reader.framing.range)
+    if not paths:
         dataset, _, given = name.lower().partition(":")
-        stem, _, part = name.rpartition(":")
-        images, _, labels = name.partition(".npy,")
-        if dataset in DATASETS and not (part and _exists(stem) and is_saved(user_path(stem))):
+        if dataset in DATASETS:
             return _download(dataset, given or split, reader.framing.range)
-        if labels:
-            return open_pair(f"{images}.npy", labels, reader.framing.range)
-        if not (part and _exists(stem)):
-            hint = suggest(dataset, DATASETS).replace("Choose from", "Check the path, or choose from")
-            raise InputError(f"There is no file or folder {quoted(name, 200)}. {hint}")
-        name, split = stem, Split(part)
-    data = _open_path(os.path.normpath(name), user_path(name), reader, first_label, split)
-    data.origin = tuple(dict.fromkeys([*existing_paths([name]), *data.origin]))
+        hint = suggest(dataset, DATASETS).replace("Choose from", "Check the path, or choose from")
+        raise InputError(f"There is no file or folder {quoted(name, 200)}. {hint}")
+    name = os.path.normpath(paths[0])
+    data = _open_path(name, user_path(paths[0]), reader, first_label, Split(part) if part else split)
+    data.origin = tuple(dict.fromkeys([*existing_paths(paths), *data.origin]))
+    data.name = f"{name}:{part}" if part else data.name  # so that a recorded command reads the same split
     return data
 
 
 def open_pair(images: PathLike, labels: PathLike, span: Range | None) -> ArrayData:
-    return _from_npy(os.path.normpath(images), {"images": user_path(images), "labels": user_path(labels)}, span)
+    name = f"{os.path.normpath(images)},{os.path.normpath(labels)}"
+    return _from_npy(name, {"images": user_path(images), "labels": user_path(labels)}, span)
+
+
+def absolute_name(name: str) -> str:
+    """A name for the same data that holds in any working folder."""
+    paths, part = _parsed(name)
+    return ",".join(str(user_path(path).absolute()) for path in paths) + (f":{part}" if part else "") or name
+
+
+def _parsed(name: str) -> tuple[list[str], str]:
+    """The paths in `PATH`, `PATH:split` or `a.npy,b.npy`, and the split. Any other name has neither."""
+    if _exists(name):
+        return [name], ""
+    (stem, _, part), (images, _, labels) = name.rpartition(":"), name.partition(".npy,")
+    if labels:
+        return [f"{images}.npy", labels], ""
+    is_split = part and _exists(stem) and (stem.lower() not in DATASETS or is_saved(user_path(stem)))
+    return ([stem], part) if is_split else ([], "")
 
 
 def _exists(name: str) -> bool:

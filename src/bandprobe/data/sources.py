@@ -18,7 +18,7 @@ from torch import Tensor
 from bandprobe.core.errors import InputError
 from bandprobe.core.fingerprints import fingerprint
 from bandprobe.core.randomness import kept_random_state, seed_globals
-from bandprobe.core.rows import slices
+from bandprobe.core.rows import fitting, slices
 from bandprobe.data.arrays import as_floats, as_images, as_labels, grid_of, on_canvas
 from bandprobe.data.capacity import check_fits
 from bandprobe.data.classes import check_same_order, class_indices
@@ -158,14 +158,17 @@ class IndexedData(Data):
         part.selection, part.count = self.selection[ids], len(ids)
         return part
 
+    def _scanned(self) -> Iterator[Batch]:
+        return self.batches(fitting(2**26, self.peek(1).images.numel(), 256))
+
     def all_labels(self) -> Tensor | None:
-        labels = [batch.labels for batch in self.batches(256)]
+        labels = [batch.labels for batch in self._scanned()]
         return None if labels[0] is None else torch.cat([part for part in labels if part is not None])
 
     def content(self) -> str:
         with kept_random_state():
             seed_globals(0)  # a Dataset may transform at random
-            return fingerprint(part for batch in self.batches(256) for part in (batch.images, batch.labels))
+            return fingerprint(part for batch in self._scanned() for part in (batch.images, batch.labels))
 
     def __len__(self) -> int:
         return self.count

@@ -10,11 +10,12 @@ from bandprobe.models.classifier import Classifier, info_of
 
 
 def settings_of(run: Run) -> dict[str, Any]:
-    spec, model, session = run.spec, run.model.pipeline.model.model, run.session
+    spec, model, session, info = run.spec, run.model.pipeline.model.model, run.session, run.images.info
     statistics = ("mean", "std") if isinstance(model, Classifier) and model.normalises() else ()
     return {
-        "model": run.images.info.name, "weights": run.images.info.options.get("weights"),
+        "model": info.name, "weights": info.options.get("weights"),
         "normalisation": {name: getattr(model, name).flatten().tolist() for name in statistics} or None,
+        "bgr": info.bgr, "among": info.among and len(info.among),
         "classes": run.classes, "defenses": [spec_of(each) for each in run.model.pipeline.defenses],
         "classifier": spec.model.classifier, "assume": sorted(spec.model.assume), "keep_mode": spec.model.keep_mode,
         "sources": [model_name(run, each) for each in spec.sources], "setting": run.setting, "data": run.data.name,
@@ -42,7 +43,7 @@ def command_of(run: Run, name: str, **more: Any) -> str:
     """What was handed over as a Python object stands there under its name."""
     spec, info = run.spec, run.images.info
     options = {
-        "model": info.name, **info.options, "classifier": spec.model.classifier, "assume": tuple(spec.model.assume),
+        **info.flags(), "classifier": spec.model.classifier, "assume": tuple(spec.model.assume),
         "keep_mode": spec.model.keep_mode, "defense": tuple(map(spec_of, run.model.pipeline.defenses)),
         "reject": spec.reject, "data": run.data.name, **run.data.options, "eps": [each.eps for each in spec.threats],
         "norm": run.threat.norm, "band": run.threat.band, "strict": run.threat.strict,

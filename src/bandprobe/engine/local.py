@@ -17,6 +17,7 @@ from bandprobe.engine.schedule import Job
 from bandprobe.engine.shard import Shard
 from bandprobe.engine.workers import Briefing, Worker, WorkerProcess
 
+WINDOWS = psutil.WINDOWS
 _PROCESS = WorkerProcess()
 
 
@@ -67,7 +68,7 @@ def _follow(parent: int) -> None:
 
 
 def _wait_for(parent: int) -> None:
-    if psutil.WINDOWS:  # where an orphan keeps its parent's id
+    if WINDOWS:  # where an orphan keeps its parent's id
         with suppress(psutil.NoSuchProcess):
             psutil.Process(parent).wait()
     else:

@@ -57,7 +57,7 @@ class Run:
         blind = bool(self.sources or spec.calibration)
         self.attacks = [(each.for_transfer() if blind else each).for_data(self.data) for each in attacks]
         self.detector: Detector | None = None if spec.detector is None else session.part(spec.detector, as_detector)
-        self.targets = Targets(spec.targets, self.data, self.classes, spec.reject)
+        self.targets = Targets(spec.targets, self.data, self.images.info, spec.reject)
         self._check_parts()
         self.checked = Checked()
         if spec.checks:

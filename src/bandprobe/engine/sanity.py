@@ -1,7 +1,5 @@
 """Stopping a run whose clean accuracy shows that model and data do not match, and saying why."""
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,22 +11,16 @@ from bandprobe.core.findings import Finding
 from bandprobe.core.statistics import wilson_interval
 from bandprobe.data.datasets import DatasetData
 from bandprobe.data.matching import check_range, shift_remedy
-from bandprobe.data.sources import Batch, Data, FileData, IndexedData
+from bandprobe.data.sources import Data, FileData
+from bandprobe.engine.conventions import better_convention, far_better
+from bandprobe.engine.sample import Sample, predictor
 from bandprobe.engine.session import Matched
-from bandprobe.models.adapter import predictions
 from bandprobe.models.classifier import Classifier, Model
+from bandprobe.models.subsets import check_among
 from bandprobe.views.tested import TestedModel
 
-SAMPLE, SAMPLE_VALUES = 192, 30_000_000  # the most images, and the most pixel values in them
 FEWEST = 16  # with fewer images, being always wrong is no evidence
 OVERRIDE = "To go on regardless, pass --no-checks (checks=False in Python)."
-NORMALISATIONS = (
-    ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-    ((0.4914, 0.4822, 0.4465), (0.247, 0.2435, 0.2616)),
-    ((0.5,), (0.5,)),
-    ((0.1307,), (0.3081,)),
-    ((0.0,), (1 / 255,)),
-)
 
 
 @dataclass
@@ -39,13 +31,7 @@ class Checked:
 
 
 def check_clean_accuracy(model: TestedModel, images: Matched, reject: int | None) -> Checked:
-    data, classes, network = images.data, images.classes, model.pipeline.model.model
-
-    def predict(inputs: Tensor) -> Tensor:
-        logits = model.scores(inputs.to(images.probe.device))
-        if reject is not None and reject < classes:
-            logits[:, reject] = -torch.inf
-        return predictions(logits).cpu()
+    data, classes, among, network = images.data, images.classes, images.info.among, model.pipeline.model.model
 
     if isinstance(data, FileData) and data.is_attacked():
         return Checked(
@@ -56,40 +42,42 @@ def check_clean_accuracy(model: TestedModel, images: Matched, reject: int | None
                 )
             ]
         )
-    count = min(SAMPLE, max(24, SAMPLE_VALUES // images.probe[0].numel()))
-    sample = data.read(data.sample(count, 0)) if isinstance(data, IndexedData) else data.peek(count)
-    if sample.labels is None:
+    sample = Sample(data)
+    if (labels := sample.labels()) is None:
         return Checked()
-    check_range(sample.labels, classes)
-    predicted = predict(sample.images)
+    check_range(labels, classes)
+    predicted = sample.predictions(predictor(model, reject))
     # A Dataset may transform at random, and then gives other images when it is read again.
     known = {} if isinstance(data, DatasetData) else dict(zip(sample.ids.tolist(), predicted.tolist(), strict=True))
     checked = Checked(known if reject is None else {})
     if (predicted < 0).all():
         raise InputError("The model returns NaN on every clean image. Check its weights and its precision.")
-    right = predicted == sample.labels
-    if classes == 1001 and _far_better(predicted == sample.labels + 1, right) and sample.labels.max() < 1000:
+    right = predicted == labels
+    if classes == 1001 and far_better(predicted == labels + 1, right) and labels.max() < 1000:
         checked.label_shift = 1
         checked.findings.append(
             Finding(
                 "labels_shifted", "The model has a background class 0 that the labels lack, so they were raised by 1."
             )
         )
+        labels = labels + 1
+    check_among(labels, among)
+    if checked.label_shift:
         return checked
 
-    accuracy, chance = float(right.float().mean()), 1 / classes
+    accuracy, chance = float(right.float().mean()), 1 / (len(among) if among else classes)
     near_chance = (
         len(sample) >= FEWEST
         and accuracy <= chance + 0.1
         and wilson_interval(accuracy, len(sample))[1] < chance + (1 - chance) / 4
     )
-    explanations = [_shifted(data, classes, predicted, sample.labels)]
+    explanations = [better_convention(model, sample, labels, right, reject), _shifted(data, classes, predicted, labels)]
     if near_chance or data.folder_classes:
-        explanations.append(_reordered(data, predicted, sample.labels))
-    cause = max(filter(None, explanations), key=lambda each: each[0], default=(0, None))[1]
-    cause = _missing_folders(data, classes, predicted) or cause
-    if accuracy < 0.5 or _is_raw_zoo_network(network):
-        cause = cause or _renormalised(network, predict, sample, right)
+        explanations.append(_reordered(data, predicted, labels))
+    # Swapped channels can look just like swapped classes, so all that explain equally much are named.
+    most = max((count for count, _ in filter(None, explanations)), default=0)
+    best = " Or else: ".join(text for count, text in filter(None, explanations) if count == most)
+    cause = _missing_folders(data, classes, predicted) or best
     if cause or near_chance:
         guess = (
             cause or "Check the weights, the labels, the class order (--classes) and the normalisation (--mean, --std)."
@@ -115,15 +103,9 @@ def check_clean_accuracy(model: TestedModel, images: Matched, reject: int | None
     return checked
 
 
-def _far_better(other: Tensor, right: Tensor, least_gain: float = 0.2) -> bool:
-    """A paired test: the alternative must win on many more images than luck explains."""
-    won, lost = int((other & ~right).sum()), int((right & ~other).sum())
-    return won - lost >= max(least_gain * len(right), 3 * math.sqrt(won + lost), 1)
-
-
 def _shifted(data: Data, classes: int, predicted: Tensor, labels: Tensor) -> tuple[int, str] | None:
     for shift in (-1, 1):
-        if _far_better(right := predicted == labels + shift, predicted == labels, 0.4) and len(labels.unique()) > 2:
+        if far_better(right := predicted == labels + shift, predicted == labels, 0.4) and len(labels.unique()) > 2:
             return int(right.sum()), (
                 f"The labels look off by one: {'adding' if shift > 0 else 'subtracting'} 1 gives "
                 f"{right.float().mean():.0%}. {shift_remedy(data, labels, shift, classes)}"
@@ -171,37 +153,6 @@ def _reordered(data: Data, predicted: Tensor, labels: Tensor) -> tuple[int, str]
     return int(right.sum()), (
         f"The class order looks wrong: reading {examples}{', and so on' if len(moves) > 4 else ''} gives "
         f"{right.float().mean():.0%}. Fix the labels, or give the names in the model's order with --classes."
-    )
-
-
-def _renormalised(model: Model, predict: Callable[[Tensor], Tensor], sample: Batch, right: Tensor) -> str | None:
-    channels = sample.images.shape[1]
-    given = model if isinstance(model, Classifier) and model.normalises() else None
-    if given and given.architecture["kind"] != "own":
-        return None
-    if given:
-        channels = max(channels, len(given.mean), len(given.std))  # three means turn a grey image into a colour one
-    count = SAMPLE if sample.images.shape[-2:].numel() <= 64**2 else 64
-    sample, right = Batch(sample.images[:count], sample.labels, None, sample.ids[:count], []), right[:count]
-    assert sample.labels is not None
-    best, remedy = right, None
-    for mean, std in (*NORMALISATIONS, *[((0.0,), (1.0,))] * bool(given)):
-        if len(mean) in (1, channels):
-            centre, spread = (sample.images.new_tensor(values).view(-1, 1, 1) for values in (mean, std))
-            images = (sample.images - centre) / spread
-            if given:
-                images = images * given.std.to(images) + given.mean.to(images)  # which the model then undoes
-            try:
-                other = predict(images) == sample.labels[:count]
-            except (AssertionError, ValueError, RuntimeError):
-                return None  # the model insists on [0, 1], so it is not waiting for anything else
-            if _far_better(other, right, 0.15) and other.sum() > best.sum():
-                numbers = (",".join(f"{value:.4g}" for value in values) for values in (mean, std))
-                best, remedy = other, "--mean {} --std {}".format(*numbers)
-    return remedy and (
-        f"The model seems to expect {'another normalisation' if given else 'normalised input'}: "
-        f"{remedy} gives {best.float().mean():.0%}. "
-        "Give its normalisation that way, or to bandprobe.load_model."
     )
 
 

@@ -11,34 +11,38 @@ import torch
 from torch import Tensor
 
 from bandprobe.core.batching import BatchLimit
-from bandprobe.core.errors import InputError, brief
+from bandprobe.core.devices import CPU, holds
+from bandprobe.core.errors import InputError
 from bandprobe.core.findings import Finding
 from bandprobe.core.fingerprints import fingerprint
 from bandprobe.core.memory import reusing_memory
+from bandprobe.core.rows import fitting
 from bandprobe.core.usercode import is_reference
 from bandprobe.data.loading import as_data, load_data
 from bandprobe.data.matching import check_range, matched
 from bandprobe.data.sources import ArrayData, Data, FileData
 from bandprobe.defenses.catalog import as_defenses, split_defenses
 from bandprobe.defenses.contract import Defense, Pipeline
+from bandprobe.engine.caveats import caveats
 from bandprobe.engine.spec import RANDOMNESS, DataSpec, ModelSpec
-from bandprobe.models.adapter import Adapter, unwrapped
-from bandprobe.models.borrowing import Borrowed, borrowed, choose_device, placed
+from bandprobe.models.adapter import unwrapped
+from bandprobe.models.borrowing import Borrowed, borrowed
 from bandprobe.models.classifier import Model, ModelInfo, info_of
+from bandprobe.models.failures import call_failure
 from bandprobe.models.identity import ingredients
 from bandprobe.models.loading import as_model, load_model
+from bandprobe.models.placement import Settling, choose_device, placed
 from bandprobe.views.tested import TestedModel
 
-PROBE_IMAGES = 8
+PROBE_IMAGES, PROBE_VALUES = 8, 8_000_000  # the most images, and the most pixel values in more than two
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class LoadedModel:
     given: Model  # as it came
-    network: Adapter  # without its declared defences, on the device
+    network: Settling  # without its declared defences
     defenses: tuple[Defense, ...]
-    device: torch.device
     borrowed: Borrowed
 
 
@@ -49,7 +53,7 @@ class Matched:
     data: Data
     info: ModelInfo
     classes: int
-    probe: Tensor  # the first few images, on the model's device
+    probe: Tensor  # the first few images, on the run's device
 
 
 class Session(ExitStack):
@@ -101,8 +105,8 @@ class Session(ExitStack):
             device = choose_device(self.device, given)
             modules = self.enter_context(borrowed([given], device, spec.keep_mode))
             network, defenses = split_defenses(unwrapped(given))
-            adapter = Adapter(placed(unwrapped(network), device), BatchLimit(self.batch_size or 2), self.passes)
-            return LoadedModel(given, adapter, defenses, device, modules)
+            adapter = Settling(unwrapped(network), device, BatchLimit(self.batch_size or 2), self.passes)
+            return LoadedModel(given, adapter, defenses, modules)
 
         return self.once(spec, load)
 
@@ -112,11 +116,14 @@ class Session(ExitStack):
             given = spec.data, loaded.given
             data = as_data(*given) if spec.options is None else load_data(*given, **spec.options)
             with _watching(loaded):
-                data, info = matched(data, loaded.network, loaded.device)
+                data, info = matched(data, loaded.network, CPU)
             data, classes = data.labelled_for(info), info.classes or 0
             if isinstance(data, ArrayData | FileData):
                 check_range(data.all_labels(), classes)
-            return Matched(data, info, classes, data.peek(PROBE_IMAGES).images.to(loaded.device))
+            probe = data.peek(fitting(PROBE_VALUES, data.peek(1).images.numel(), PROBE_IMAGES, fewest=2)).images
+            # The attack works where it was told to, or beside the model, unless that would round the images.
+            device = loaded.network.device if self.device is None else loaded.network.wanted
+            return Matched(data, info, classes, probe.to(device if holds(device, probe.dtype) else CPU))
 
         return self.once((spec, model), match)
 
@@ -126,16 +133,16 @@ class Session(ExitStack):
         key = spec, self.once(("probe", images), lambda: fingerprint([probe.shape, probe]))
 
         def network() -> TestedModel:
-            adapter = loaded.network.around(loaded.network.model)
-            adapter.limit = BatchLimit.for_images(probe.shape, loaded.device, self.batch_size)
+            first = loaded.network
             try:
                 with _watching(loaded):
-                    adapter.classes = loaded.network.classes or adapter(probe[:1]).shape[1]
-            except (RuntimeError, AssertionError) as error:
-                raise InputError(
-                    f"The source {info_of(loaded.given).name} fails on images of shape {tuple(probe.shape[1:])} "
-                    f"({brief(error)}). Tell it its size: bandprobe.load_model(model, size=N)."
-                ) from error
+                    classes = first.classes or first(probe[:1]).shape[1]
+            except InputError:
+                raise
+            except Exception as error:
+                raise call_failure(first.model, probe[:1].to(first.device), error, "source") from error
+            adapter = first.around(first.model)
+            adapter.classes, adapter.limit = classes, BatchLimit.for_images(probe.shape, first.device, self.batch_size)
             pixels = (images.data.count or 0) * probe.shape[-2:].numel()
             return TestedModel(Pipeline(adapter), probe, pixels, spec.classifier)
 
@@ -143,7 +150,7 @@ class Session(ExitStack):
             chain = (*(each for given in defenses for each in self.defenses(given)), *loaded.defenses)
             for defense in chain:
                 loaded.borrowed.adopt(defense)
-            model = self.once(key, network).behind(tuple(placed(each, loaded.device) for each in chain))  # type: ignore[misc]
+            model = self.once(key, network).behind(tuple(placed(each, probe.device) for each in chain))
             with _watching(loaded):
                 model.check_defenses()
             model.find_randomness(None if (word := spec.assumed(RANDOMNESS)) is None else word == "random")
@@ -151,6 +158,7 @@ class Session(ExitStack):
             if loaded.borrowed.switched and not is_reference(info_of(loaded.given).name):
                 text = "The model was in training mode, so it was run in eval mode. keep_mode=True keeps it."
                 model.findings.append(Finding("training_mode", text))
+            model.findings += self.once(("caveats", images), lambda: caveats(images.data, images.info))
             return model
 
         return self.once((key, *(each if isinstance(each, str) else id(each) for each in defenses)), defended)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from bandprobe.attacks.criterion import Criterion
@@ -9,12 +10,20 @@ from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.randomness import Draws
 from bandprobe.data.arrays import as_labels
 from bandprobe.data.matching import check_range
-from bandprobe.data.sources import Batch, Data
+from bandprobe.data.sources import ArrayData, Batch, Data, FileData
+from bandprobe.models.classifier import ModelInfo
+from bandprobe.models.subsets import check_among
 
 
 class Targets:
-    def __init__(self, targets: Any, data: Data, classes: int, reject: int | None) -> None:
-        self.classes, self.reject, self.given = classes, reject, None
+    def __init__(self, targets: Any, data: Data, info: ModelInfo, reject: int | None) -> None:
+        self.classes, self.among, self.reject, self.given = info.classes or 0, info.among, reject, None
+        # A target that cannot win would count as an attack that failed.
+        self.choices = torch.tensor([each for each in self.among or range(self.classes) if each != reject])
+        if self.among and reject is not None and reject < self.classes and reject not in self.among:
+            raise InputError(f"reject is {reject}, which --among leaves out, so nothing would be rejected. Add it.")
+        if isinstance(data, ArrayData | FileData) and self.classes != 1001:  # whose labels may yet be raised by 1
+            check_among(data.all_labels(), self.among)
         self.kind: str | None = targets if targets is None or isinstance(targets, str) else "given"
         if isinstance(targets, str) and targets not in ("data", "random"):
             raise InputError(f"targets is {quoted(targets)}. Give 'data', 'random' or a class per image.")
@@ -22,7 +31,8 @@ class Targets:
             raise InputError("The data gives no target for every image. Add a 'target' column, or use random targets.")
         if self.kind == "given":
             self.given = as_labels(targets, "targets")
-            check_range(self.given, classes, "targets")
+            check_range(self.given, self.classes, "targets")
+            check_among(self.given, self.among, "targets")
             if data.count not in (None, len(self.given)):
                 raise InputError(f"There are {len(self.given)} targets and {data.count} images. Give one per image.")
 
@@ -36,11 +46,9 @@ class Targets:
                 raise InputError(f"There are {len(self.given)} targets and more images. Give one per image.")
             aims = self.given[batch.ids]
         elif self.kind == "random":
-            # Numbered without the reject output, which is no target.
-            reject = self.classes if self.reject is None else self.reject
-            count = self.classes - (reject < self.classes)
-            aims = (labels - (labels > reject).long() + 1 + draws.fork("target").integers(count - 1)) % count
-            aims += aims >= reject
+            choices = self.choices.to(labels.device)
+            steps = 1 + draws.fork("target").integers(len(choices) - 1)
+            aims = choices[(torch.searchsorted(choices, labels.contiguous()) + steps) % len(choices)]
         else:
             assert batch.targets is not None
             aims = batch.targets
@@ -49,5 +57,6 @@ class Targets:
 
     def _check(self, classes: Tensor, what: str) -> None:
         check_range(classes, self.classes, what)
+        check_among(classes, self.among, what)
         if self.reject is not None and (classes == self.reject).any():
             raise InputError(f"Some {what} are {self.reject}, which reject says is no answer. Check both.")

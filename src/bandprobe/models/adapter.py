@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from bandprobe.core.batching import BatchLimit
+from bandprobe.core.devices import converted
 from bandprobe.core.errors import InputError
 from bandprobe.core.randomness import Draws
 from bandprobe.models.classifier import Model, are_probabilities, as_logits, first_weight, info_of, scores_in
@@ -30,6 +31,7 @@ class Adapter:
         self.model, self.limit = model, limit
         self.passes: Counter[str] = Counter() if passes is None else passes
         self.like: Tensor | None = like if (like := first_weight(model)).numel() else None
+        self.device: torch.device | None = None  # of its input, if that was found by trying
         self.outputs, self.among = info_of(model).outputs, info_of(model).among
         self.classes: int | None = None  # known after the first call
         self.needs_autograd = False
@@ -39,6 +41,7 @@ class Adapter:
         """An adapter for a stand-in of this model, which shares its batch limit and its count of passes."""
         other = Adapter(model, self.limit, self.passes)
         other.outputs, other.among, other.needs_autograd = self.outputs, self.among, self.needs_autograd
+        other.device = self.device
         return other
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -54,7 +57,7 @@ class Adapter:
     def scores(self, images: Tensor) -> Tensor:
         like = images if self.like is None else self.like
         with deferred(self.among):
-            output = self._call(images.to(like.device, like.dtype, copy=True))
+            output = self._call(converted(images, self.device or like.device, like.dtype, copy=True))
         if output.ndim == 0 or (len(images) == 1 and len(output) != 1 and output.ndim == 1):
             output = output[None]  # the model squeezed a batch of one
         if len(output) != len(images) or sum(side > 1 for side in output.shape[1:]) > 1:
@@ -65,7 +68,8 @@ class Adapter:
         if not output.is_floating_point() and output.numel() == len(images):
             raise InputError("The model returns class numbers. Return its scores, or the classes one-hot as floats.")
         self.passes["forward"] += len(images)
-        scores = output.reshape(len(images), -1).to(images.device, torch.promote_types(images.dtype, torch.float32))
+        wide = torch.promote_types(images.dtype, torch.float32)
+        scores = converted(output.reshape(len(images), -1), images.device, wide)
         if scores.requires_grad:
             count = len(images)
             scores.register_hook(lambda _: self.passes.update(backward=count))

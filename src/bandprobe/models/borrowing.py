@@ -1,6 +1,5 @@
 """Borrowing a user's model, and handing it back exactly as it came."""
 
-import copy
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from bandprobe.core.errors import InputError, brief, quoted
 from bandprobe.core.randomness import kept_random_state
 from bandprobe.core.usercode import users_folders
 from bandprobe.models.classifier import Model, first_weight
@@ -33,7 +31,7 @@ class Borrowed:
             if id(module) not in self.modules:
                 self.modules[id(module)] = module
                 self._remember(module)
-                self.switched |= module.training and not self.keep_mode and isinstance(module, _MODAL)
+                self.switched |= isinstance(module, _MODAL) and module.training and not self.keep_mode
         if not self.keep_mode:
             try:
                 owner.eval()
@@ -53,7 +51,10 @@ class Borrowed:
             yield
 
     def _remember(self, module: nn.Module) -> None:
-        self.stack.callback(setattr, module, "training", module.training)
+        if hasattr(module, "training"):
+            self.stack.callback(setattr, module, "training", module.training)
+        else:  # a frozen TorchScript module has no mode until `eval` gives it one
+            self.stack.callback(vars(module).pop, "training", None)
         for name, buffer in module.named_buffers(recurse=False):
             self.stack.callback(_restore, module, name, buffer, buffer.detach().clone())
         for parameter in module.parameters(recurse=False):
@@ -81,25 +82,3 @@ def borrowed(models: list[Model], device: torch.device | None = None, keep_mode:
         for model in models:
             modules.adopt(model)
         yield modules
-
-
-def choose_device(device: str | torch.device | None, model: Model | None = None) -> torch.device:
-    """The device asked for; or else the model's accelerator, or CUDA if it is there and the model can be moved."""
-    if device is None:
-        own = first_weight(model).device if model is not None else torch.device("cpu")
-        movable = model is None or isinstance(model, nn.Module)
-        device = "cuda" if own.type == "cpu" and movable and torch.cuda.is_available() else own
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"Cannot use the device {quoted(str(device))} ({brief(error)}). Try --device cpu.") from None
-
-
-def placed(model: Model, device: torch.device) -> Model:
-    """The model itself if autograd can use it on `device`, and otherwise a copy there."""
-    if not isinstance(model, nn.Module):
-        return model
-    tensors = [*model.parameters(), *model.buffers()]
-    if all(tensor.device == device and not tensor.is_inference() for tensor in tensors):
-        return model
-    return copy.deepcopy(model).to(device)

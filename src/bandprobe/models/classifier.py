@@ -34,6 +34,10 @@ class ModelInfo:
     bgr: bool = False  # the network takes blue first, so the model swaps the channels of its RGB input
     among: tuple[int, ...] | None = None  # the only classes that can win, in rising order
 
+    def flags(self) -> dict[str, Any]:
+        """The command's options that load this model."""
+        return {"model": self.name, **self.options, "no_bgr": self.options.get("bgr") is False}
+
 
 class Classifier(nn.Module):
     """[0, 1] NCHW images to scores: resizes to the network's size, normalises, and unwraps the output."""
@@ -65,7 +69,7 @@ class Classifier(nn.Module):
             x = x.expand(-1, self.info.channels, -1, -1)
         if self.info.bgr and x.shape[1] >= 3:
             x = x[:, [2, 1, 0, *range(3, x.shape[1])]]
-        scores = scores_in(self.network((x - self.mean) / self.std), self.network)
+        scores = scores_in(self.network((x - self.mean.to(x.device)) / self.std.to(x.device)), self.network)
         if not self.info.among or is_deferred(self.info.among):
             return scores
         scores = scores.reshape(len(x), -1)

@@ -26,23 +26,23 @@ _FORMS: dict[str, Callable[[Tensor], object]] = {
 }
 
 
-def call_failure(model: Model, images: Tensor, error: Exception) -> InputError:
+def call_failure(model: Model, images: Tensor, error: Exception, role: str = "model") -> InputError:
     """The error to raise when `model` raised `error` on `images`."""
     info, channels = info_of(model), images.shape[1]
     if isinstance(model, Classifier) and len(model.mean) not in (1, channels, info.channels):
         return InputError(f"mean and std have {len(model.mean)} values, and the images {channels} channels. Fix them.")
-    remedy = next((words for words, trial, batch in _trials(model, images) if _works(trial, batch)), None)
+    remedy = next((words for words, trial, batch in _trials(model, images, role) if _works(trial, batch)), None)
     advice = (
         f"It ran after this change: {remedy}."
         if remedy
         else "No usual size, layout or batch size made it run. Check it on a batch of images from [0, 1] on its own."
     )
     return InputError(
-        f"The model {info.name} fails on images of shape {tuple(images.shape[1:])} ({located(error)}). {advice}"
+        f"The {role} {info.name} fails on images of shape {tuple(images.shape[1:])} ({located(error)}). {advice}"
     )
 
 
-def _trials(model: Model, images: Tensor) -> Iterator[tuple[str, Model, Tensor]]:
+def _trials(model: Model, images: Tensor, role: str) -> Iterator[tuple[str, Model, Tensor]]:
     """Changes to the model and the images, the fewest first."""
     counts = {"": len(images)} | ({"it takes one image at a time, so use --batch-size 1": 1} if len(images) > 1 else {})
     colours = {"": images.shape[1]} | {
@@ -50,7 +50,9 @@ def _trials(model: Model, images: Tensor) -> Iterator[tuple[str, Model, Tensor]]
         for count, name in ((1, "grey"), (3, "colour"))
         if count != images.shape[1]
     }
-    sides = {"": 0} | {f"use --size {side} (size={side} in load_data)": side for side in _SIDES}
+    # The images are the size that the target needs, so a source must resize them itself.
+    resize = "use --size {0} (size={0} in load_data)" if role == "model" else "load it with load_model(model, size={0})"
+    sides = {"": 0} | {resize.format(side): side for side in _SIDES}
     changes = sorted(itertools.product(sides, colours, _FORMS, counts), key=lambda words: sum(map(bool, words)))
     for words in (each for each in changes if 1 <= sum(map(bool, each)) <= 2):
         batch = images[: counts[words[3]]]

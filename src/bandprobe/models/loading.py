@@ -100,7 +100,7 @@ def load_model(
         "size": size,
         "outputs": outputs,
     }
-    given.update(bgr=bgr, among=sorted(among, key=str) if isinstance(among, set | frozenset) else among)
+    given.update(bgr=bgr, among=sorted(among, key=str) if isinstance(among, set | frozenset | range) else among)
     changes["options"] = {**loaded.info.options, **recorded(given)}
     changes["files"] = (*loaded.info.files, *existing_paths([model, weights, classes, among]))
     return _rebuilt(loaded, changes, mean, std)

@@ -117,6 +117,10 @@ class Summary(Record):
                 sentence += f" It reached its target on {percent(self.success_rate)} of those that were right."
         if self.answers:
             sentence += " An image that was right, and is rejected under attack, counts as having held."
+        if among := getattr(settings, "among", None):
+            sentence += f" Only {among:,} of the model's classes competed."
+        elif any(each.code == "all_classes" for each in self.findings):
+            sentence += " All of the model's classes competed, though the data uses far fewer."
         return f"{'Inconclusive: the true figure may be far lower. ' if self.inconclusive else ''}{sentence} {clean}"
 
     def figures(self) -> Rows:

@@ -9,7 +9,8 @@ import torch
 from bandprobe.core.errors import InputError
 from bandprobe.core.files import PathLike
 from bandprobe.core.registry import spec_of
-from bandprobe.data.loading import load_data
+from bandprobe.data.loading import load_beside, load_data
+from bandprobe.data.overlap import check_disjoint
 from bandprobe.data.sources import IndexedData
 from bandprobe.defenses.catalog import defend
 from bandprobe.defenses.detectors import check_calibration
@@ -49,7 +50,7 @@ def detect(
     Args:
         detector: a spec, a detector, or a function from images to a score for each, higher if more suspicious.
         calibration: clean images that the model was not trained on. Left out, they are held out of `data`: what
-            `limit` leaves over, or else half.
+            `limit` leaves over, or else half. Given by name, they are read with the options of `data`.
         limit: test on this many images. The rest is as in `evaluate`.
     """
     model = as_model(model)
@@ -84,10 +85,13 @@ def _split(
     data: IndexedData, calibration: Any, model: Any, limit: int | None, seed: int
 ) -> tuple[IndexedData, IndexedData]:
     if calibration is not None:
-        held_out = load_data(calibration, model, split="train")
-        if held_out.identity() == data.identity():
+        held_out = load_beside(calibration, data, model, split="train")
+        if held_out.identity() == data.identity() and held_out.content() == data.content():
             raise InputError("The calibration data is the test data. Leave it out, and a part will be held out for it.")
-        return load_data(data, limit=limit, seed=seed), held_out.subset(held_out.sample(MAX_CALIBRATION_IMAGES, seed))
+        tested = load_data(data, limit=limit, seed=seed)
+        held_out = held_out.subset(held_out.sample(MAX_CALIBRATION_IMAGES, seed))
+        tested.notes = (*tested.notes, *check_disjoint(tested, held_out, "calibration"))
+        return tested, held_out
     if limit is not None and limit < 1:
         raise InputError(f"The limit is {limit}. Give a whole number of 1 or more.")
     count = min(limit or len(data), len(data) - min(len(data) // 2, MAX_CALIBRATION_IMAGES))

@@ -16,6 +16,7 @@ from bandprobe.core.folders import claimed_folder
 from bandprobe.core.progress import log
 from bandprobe.core.registry import spec_of
 from bandprobe.core.specs import show_pixels
+from bandprobe.data.ranges import Range
 from bandprobe.engine.execute import check_workers
 from bandprobe.engine.session import Session
 from bandprobe.engine.store import Store
@@ -58,6 +59,8 @@ def profile(
     size: int | None = None,
     limit: int | None = None,
     first_label: int | None = None,
+    range: Range | str | None = None,
+    label_column: str | int | None = None,
     seed: int = 0,
     checks: bool = True,
     batch_size: int | None = None,
@@ -85,6 +88,7 @@ def profile(
         "title": "Frequency profile", "names": names, "data": data, "size": size, "limit": limit or 256,
         "first_label": first_label, "models": models, "defenses": [NONE, *guards], "sources": [sources or setting],
         "norm": norm, "strict": True, "checks": checks, "seeds": seed, "eps": 0 if eps is None else eps,
+        "range": range, "label_column": label_column,
     }  # fmt: skip
     design, _ = read_design(study, {})
     check_workers(workers)

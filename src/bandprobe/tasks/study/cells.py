@@ -11,14 +11,14 @@ from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.specs import parse_spec
 from bandprobe.core.usercode import is_reference
 from bandprobe.engine.spec import DataSpec, ModelSpec, RunSpec
-from bandprobe.tasks.study.design import Design, Grid, ModelEntry
+from bandprobe.tasks.study.design import DATA_OPTIONS, Design, Grid, ModelEntry
 from bandprobe.threat.threat import Threat
 
 MAX_CELLS = 10_000
 NONE, WHITE_BOX, GREY_BOX = "none", "white-box", "grey-box"
 _AXES = ("models", "defenses", "sources", "attacks", "eps", "bands", "targets", "seeds")
 # What grids of one name must agree on, for their rows to be comparable.
-_COMMON = ("data", "size", "limit", "first_label", "strict", "draws", "detector", "reject")
+_COMMON = ("data", *DATA_OPTIONS, "strict", "draws", "detector", "reject")
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Names:
 
 
 def _expanded(design: Design, grid: Grid, names: Names) -> Iterator[Cell]:
-    data = names.data(grid.data, size=grid.size, limit=grid.limit, first_label=grid.first_label)
+    data = names.data(grid.data, **{key: getattr(grid, key) for key in DATA_OPTIONS})
 
     @functools.cache
     def threat_of(eps: str, band: str, seed: int) -> Threat:

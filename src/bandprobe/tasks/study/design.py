@@ -13,9 +13,12 @@ from bandprobe.core.files import PathLike, existing_paths, user_path
 from bandprobe.core.registry import Seed
 from bandprobe.core.specs import parse_number
 from bandprobe.core.usercode import location_of
+from bandprobe.data.paths import absolute_name
+from bandprobe.data.ranges import Range, as_range
 
 MAX_FILE_BYTES = 2**20
 IN_MEMORY = "data in memory"
+DATA_OPTIONS = ("size", "limit", "first_label", "range", "label_column")  # the keys that go to `load_data`
 
 _NAME_IT = "Describe a model of your own, or an ensemble, under [names], and give that name here."
 _REMEDIES = {"models": _NAME_IT, "sources": _NAME_IT, "bands": 'Write each like "low(8)".'}
@@ -61,6 +64,8 @@ class ModelEntry(_Table):
     mean: Numbers | None = None
     std: Numbers | None = None
     size: Whole | None = None
+    bgr: bool | None = None
+    among: Text | list[str | int] | None = None
     classifier: str | None = None
     keep_mode: bool = False
     assume: Annotated[list[str], BeforeValidator(_listed)] = []
@@ -73,6 +78,8 @@ class Axes(_Table):
     size: Whole | None = None
     limit: Whole | None = None
     first_label: int | None = None
+    range: Annotated[Range, BeforeValidator(as_range)] | None = None
+    label_column: str | int | None = None
     models: Several[Text] | None = None
     defenses: Several[Several[Text]] = [["none"]]
     sources: Several[Several[Text]] = [["white-box"]]
@@ -111,14 +118,14 @@ class Design(Axes):
 
 
 def read_design(study: PathLike | Mapping[str, Any], changes: Mapping[str, Any]) -> tuple[Design, Path]:
-    """The design with `changes` to `data`, `limit` and `names` made, and the folder that its paths start from."""
+    """The design with `changes` to its data and `names` made, and the folder that its paths start from."""
     if isinstance(study, Mapping):
         content, home = dict(study), Path.cwd()
     else:
         path = user_path(study)
         content, home = {"title": path.stem, **_read_toml(path)}, path.absolute().parent
-    everywhere = {key: changes[key] for key in ("data", "limit") if changes.get(key) is not None}
-    everywhere, held = {key: _absolute(value) for key, value in everywhere.items()}, {}
+    everywhere = {key: changes[key] for key in ("data", *DATA_OPTIONS) if changes.get(key) is not None}
+    everywhere, held = {key: _absolute(value) if key == "data" else value for key, value in everywhere.items()}, {}
     # Cells refer to everything by name, so data that Python hands over gets one.
     for table in (content, everywhere) if isinstance(study, Mapping) else (everywhere,):
         if not isinstance(table.get("data", ""), str | os.PathLike):
@@ -132,7 +139,7 @@ def read_design(study: PathLike | Mapping[str, Any], changes: Mapping[str, Any])
         name: _validated(ModelEntry, value, f"names.{name}.") if isinstance(value, Mapping) else value
         for name, value in names.items()
     }
-    grids = [grid.model_copy(update=everywhere) for grid in design.grid]
+    grids = [grid.model_copy(update={key: getattr(design, key) for key in everywhere}) for grid in design.grid]
     return design.model_copy(update={"names": names, "grid": grids}), home
 
 
@@ -142,7 +149,8 @@ def _absolute(value: Any) -> Any:
         return value
     text = os.fspath(value)
     file = location_of(text)
-    return str(user_path(file).absolute()) + text[len(file) :] if existing_paths([file]) else text
+    is_code = file.endswith(".py") and existing_paths([file])
+    return str(user_path(file).absolute()) + text[len(file) :] if is_code else absolute_name(text)
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -177,4 +185,6 @@ def _validated(table: type[M], content: Mapping[str, Any], where: str) -> M:
         remedy = "Move it above the first table." if misplaced else suggest(key, table.model_fields)
         raise InputError(f"Unknown key {quoted(where + key)}. {remedy}")
     remedy = f" {_REMEDIES[key]}" if first["type"] == "string_type" and key in _REMEDIES else ""
-    raise InputError(f"{where}{key} is {quoted(first['input'])}. {first['msg'].rstrip('.')}.{remedy}")
+    raise InputError(
+        f"{where}{key} is {quoted(first['input'])}. {first['msg'].removeprefix('Value error, ').rstrip('.')}.{remedy}"
+    )

@@ -13,6 +13,7 @@ from bandprobe.core.files import FORMAT, PathLike, write_json
 from bandprobe.core.folders import Folder, claimed_folder
 from bandprobe.core.progress import log
 from bandprobe.data.matching import check_apart
+from bandprobe.data.ranges import Range
 from bandprobe.engine.description import model_name, settings_of
 from bandprobe.engine.execute import check_workers, execute
 from bandprobe.engine.identity import content_of
@@ -38,6 +39,8 @@ def run(
     ray: str | None = None,
     data: Any = None,
     limit: int | None = None,
+    range: Range | str | None = None,
+    label_column: str | int | None = None,
     names: Mapping[str, Any] | None = None,
     device: str | torch.device | None = None,
     batch_size: int | None = None,
@@ -50,11 +53,12 @@ def run(
         study: a TOML file, or a dict of the same keys, whose `data` and `names` may hold Python objects.
         workers: how many processes share this machine's cores or GPUs, or the cluster's.
         ray: the address of a Ray cluster to run on.
-        data, limit, names: replace what the study says.
+        data, limit, range, label_column, names: replace what the study says.
         dry_run: check the study and log its cost, but run and write nothing, and return None.
         overwrite: discard all that `out` holds.
     """
-    design, home = read_design(study, {"data": data, "limit": limit, "names": names or {}})
+    changes = {"data": data, "limit": limit, "range": range, "label_column": label_column, "names": names or {}}
+    design, home = read_design(study, changes)
     store, name = Store(out, overwrite), design.title if isinstance(study, Mapping) else Path(study).name
     check_workers(workers)
     with contextlib.chdir(home), Session(device, batch_size) as session:

@@ -19,7 +19,7 @@ ATTACK = "pgd(steps=20)"
 def command(settings: dict[str, Any], job: Job, size: object) -> str:
     options: dict[str, Any] = {"data": job.data.name, **job.data.options}
     if job.model:
-        options |= {"model": job.model.info.name, **job.model.info.options}
+        options |= job.model.info.flags()
     options |= {"size": size or options.get("size"), "source": tuple(each.info.name for each in job.sources)}
     names = "epochs", "batch_size", "rate", "seed", "attack", "band", "eps", "norm", "strict"
     options |= {name: settings.get(name) for name in names} | {"flip" if settings["flip"] else "no_flip": True}

@@ -1,4 +1,4 @@
-"""The training loop. Every random choice depends on the seed and the step alone, so a resumed run ends the same."""
+"""The training loop. Every random choice depends on the seed and the step alone, so a resumed run repeats them."""
 
 import math
 import time

@@ -20,8 +20,8 @@ from bandprobe.core.registry import Positive, register
 from bandprobe.core.rows import per_row
 from bandprobe.data.sources import IndexedData
 from bandprobe.models.adapter import Adapter
-from bandprobe.models.checkpoints import last_layer, resize_layer
 from bandprobe.models.classifier import Classifier, ModelInfo
+from bandprobe.models.heads import last_layer, resize_head
 from bandprobe.networks.convolutional import ConvNet, UNet
 from bandprobe.networks.pixelcnn import PixelCNN
 from bandprobe.threat.region import Region
@@ -104,11 +104,11 @@ class Classification(Recipe):
             info = ModelInfo(channels=channels, size=(height, width), outputs="logits", **described)
             return Trainee(network, {"kind": "convnet", **architecture}, Classifier(network, info, [0.5], [0.25]))
         model, info = job.model, job.model.info
-        if not isinstance(model.network, nn.Module) or not (head := last_layer(model.network)):
+        if not isinstance(model.network, nn.Module) or not last_layer(model.network):
             raise InputError("The model has no layers to train. Give a torch.nn.Module.")
         if info.classes != job.classes:
-            resize_layer(head[1], job.classes)
-            info = replace(info, **described)
+            resize_head(model.network, job.classes)
+            info = replace(info, **described, among=None)
         if not any(weight.requires_grad for weight in model.parameters()):
             model.requires_grad_()
         model.info = replace(
@@ -132,9 +132,10 @@ class Classification(Recipe):
             # The batch is shuffled, so the next image is a random partner.
             *halves, wanted = (part.roll(1, 0).lerp(part, per_row(share, part)) for part in (*halves, wanted))
         smoothing = 0.0 if self.attacks or self.alpha else 0.1
-        return F.cross_entropy(
-            Adapter(model)(torch.cat(halves)), wanted.repeat(len(halves), 1), label_smoothing=smoothing
-        )
+        logits, wanted = Adapter(model)(torch.cat(halves)), wanted.repeat(len(halves), 1)
+        if among := list(model.info.among or ()):  # smoothing must give no weight to a class that cannot win
+            logits, wanted = logits[:, among], wanted[:, among]
+        return F.cross_entropy(logits, wanted, label_smoothing=smoothing)
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """`train`: from a recipe and data to a folder of weights."""
 
-import copy
 import functools
 import json
 import math
@@ -12,22 +11,26 @@ from typing import Any
 import torch
 
 from bandprobe.attacks.own import as_attack
+from bandprobe.core.devices import CPU
 from bandprobe.core.errors import InputError, quoted
-from bandprobe.core.files import FORMAT, PathLike, user_path, write_json
+from bandprobe.core.files import FORMAT, PathLike, user_path, write_arrays, write_json
 from bandprobe.core.fingerprints import fingerprint
 from bandprobe.core.folders import Folder, Identity, claimed_folder
 from bandprobe.core.memory import reusing_memory
 from bandprobe.core.progress import log
 from bandprobe.core.randomness import seed_globals
 from bandprobe.core.registry import is_ours, resolved, spec_of
-from bandprobe.data.loading import load_data
+from bandprobe.data.loading import load_beside, load_data
 from bandprobe.data.matching import check_apart, check_range, labels_of, matched
+from bandprobe.data.overlap import TRAINING_HASHES, check_disjoint, training_hashes
 from bandprobe.data.sources import IndexedData
-from bandprobe.models.adapter import Adapter
-from bandprobe.models.borrowing import borrowed, choose_device
+from bandprobe.models.borrowing import borrowed
 from bandprobe.models.classifier import Classifier, Model
+from bandprobe.models.copying import copied
 from bandprobe.models.identity import ingredients
 from bandprobe.models.loading import Size, load_model
+from bandprobe.models.placement import Settling, choose_device, placed
+from bandprobe.models.subsets import check_among
 from bandprobe.networks.weights import WEIGHTS_FILE, load_tensors, save_tensors
 from bandprobe.tasks.training.cards import command, measured
 from bandprobe.tasks.training.loop import Schedule, fit
@@ -68,7 +71,7 @@ def train(
             Left out, a small convolutional network is trained from scratch.
         threat, attack, source: for the recipes that attack. The default threat is L-inf 8/255.
         flip: whether to mirror images at random. The default is to mirror colour images only.
-        test: data to measure the finished model on, for its card.
+        test: data to measure the finished model on, for its card. Given by name, it is read with the options of `data`.
         test_threat: the threat to measure under. The default is the one trained against.
     """
     plan, spec = resolved(recipe, "recipe")
@@ -85,18 +88,28 @@ def train(
 
     with borrowed([], place), reusing_memory():
         seed_globals(seed % 2**32, [place])
-        own = None if model is None else _private(model, place)
-        others = [_private(each, place) for each in sources]
+        own = None if model is None else _private(model)
+        others = [_private(each) for each in sources]
         code = fingerprint(ingredients(own, others, None if is_ours(plan) else plan))
-        images, classes = _training_data(data, own, size, plan, place)
+        images = load_data(data, size=size, split="train")
+        if own is not None and plan.needs_labels:
+            own, images, place = _settled(own, images, place)
+        elif own is None:
+            images.check_sizes()
+        else:
+            own = placed(own, place)
+        others = [placed(each, place) for each in others]
+        images, classes = _labelled(images, own, plan)
         check_apart(images, out)
-        tested = None if test is None else load_data(test, size=size)
+        tested, notes = _test_data(test, images, own, size)
         shape = tuple(images.peek(1).images.shape[1:])
         recipe_attack = as_attack(plan.attack if attack is None else attack)
         job = Job(images, shape, classes, own, others, threat or Threat(8 / 255), recipe_attack, seed)
         inputs = _identity(job) | {"images": images.content(), "code": fingerprint([code, *ingredients(recipe_attack)])}
         files = [*images.files(), *(path for each in (own, *others) if each for path in each.info.files)]
         trainee = plan.start(job)
+        if (scoring := trainee.classifier or own) and scoring.info.among:
+            check_among(images.all_labels(), scoring.info.among)
         (trainee.classifier or trainee.network).to(place)
 
         tuning = own is not None and trainee.classifier is not None
@@ -125,7 +138,10 @@ def train(
                 plan.finish(trainee, place)
             card = {"command": command(settings, job, size), "data": Path(images.name).name, "images": len(images)}
             card |= settings | ({"model": own.info.name, **own.info.options} if own else {})
+            card |= {"notes": notes} if notes else {}
             _save(folder, job, trainee, key, card)
+            if trainee.classifier:
+                write_arrays(folder.new(TRAINING_HASHES), training_hashes(images))
             folder.remove([CHECKPOINT])
             if tested is not None:
                 against = test_threat or (job.threat if plan.attacks else None)
@@ -141,19 +157,41 @@ def _continues(identity: Identity, earlier: Identity) -> bool:
     return earlier["format"] == 1 and all(now.get(key) == value for key, value in earlier.items() if key != "format")
 
 
-def _private(model: PathLike | Model, device: torch.device) -> Classifier:
-    return load_model(copy.deepcopy(model) if callable(model) else model).to(device).eval()
+def _private(model: PathLike | Model) -> Classifier:
+    return load_model(copied(model) if callable(model) else model).eval()
 
 
-def _training_data(
-    data: Any, model: Classifier | None, size: Size | None, plan: Recipe, device: torch.device
-) -> tuple[IndexedData, int]:
+def _settled(
+    model: Classifier, images: IndexedData, device: torch.device
+) -> tuple[Classifier, IndexedData, torch.device]:
+    """The model on a device where it runs, the images framed for it, and that device."""
+    adapter = Settling(model, device)
+    images, info = matched(images, adapter, CPU)
+    assert isinstance(adapter.model, Classifier)
+    adapter.model.info = info
+    return adapter.model, images, adapter.device
+
+
+def _test_data(
+    test: Any, images: IndexedData, model: Classifier | None, size: Size | None
+) -> tuple[IndexedData | None, list[str]]:
+    """The test data, once it is known not to be the training data, and what the user must know about both."""
+    tested, notes = None, list(images.notes)
+    if test is not None:
+        tested = load_beside(test, images, None, size=size)
+        notes += [
+            *tested.notes,
+            *check_disjoint(tested.framed_for(model.info) if model else tested, images, "training"),
+        ]
+    for note in notes:
+        log.warning("%s", note)
+    return tested, notes
+
+
+def _labelled(images: IndexedData, model: Classifier | None, plan: Recipe) -> tuple[IndexedData, int]:
     """The data and its number of classes. A classifier whose classes are not the data's will get a new head."""
-    images = load_data(data, size=size, split="train")
     if not plan.needs_labels:
         return images, 0
-    if model is not None:
-        images, model.info = matched(images, Adapter(model), device)
     labels_of(images.peek(1), f"The recipe {plan.spec}")
     labels = images.all_labels()
     assert labels is not None
@@ -169,16 +207,16 @@ def _training_data(
 
 def _identity(job: Job) -> dict[str, Any]:
     models = [each for each in (job.model, *job.sources) if each is not None]
-    weights = [fingerprint([*each.state_dict().values(), each.mean, each.std]) for each in models]
+    # Format 1 had neither `bgr` nor `among`, so they count only where they are used.
+    weights = [
+        fingerprint([*each.state_dict().values(), each.mean, each.std, *filter(None, (each.info.bgr, each.info.among))])
+        for each in models
+    ]
     return {"data": job.data.identity(), "shape": job.shape, "models": weights}
 
 
 def _save(folder: Folder, job: Job, trainee: Trainee, run: str, card: dict[str, Any]) -> None:
     description = {"architecture": trainee.architecture, "channels": job.shape[0], "size": job.shape[1:], "card": card}
-    if model := trainee.classifier:
-        description.update(
-            classes=job.classes, class_names=model.info.class_names, channels=model.info.channels, size=model.info.size,
-            mean=model.mean.flatten().tolist(), std=model.std.flatten().tolist(),
-        )  # fmt: skip
+    description |= trainee.classifier.description() if trainee.classifier else {}
     save_tensors(folder.new(WEIGHTS_FILE), trainee.network.state_dict(), description | {"run": run})
     write_json(folder.new("card.json"), {"format": FORMAT, **card})
