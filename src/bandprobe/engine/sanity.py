@@ -71,9 +71,13 @@ def check_clean_accuracy(model: TestedModel, images: Matched, reject: int | None
         and accuracy <= chance + 0.1
         and wilson_interval(accuracy, len(sample))[1] < chance + (1 - chance) / 4
     )
-    explanations = [better_convention(model, sample, labels, right, reject), _shifted(data, classes, predicted, labels)]
+    relabelled = [_shifted(data, classes, predicted, labels)]
     if near_chance or data.folder_classes:
-        explanations.append(_reordered(data, predicted, labels))
+        relabelled.append(_reordered(data, predicted, labels))
+    explanations = [
+        better_convention(model, sample, labels, right, reject),
+        max(filter(None, relabelled), key=lambda each: each[0], default=None),
+    ]
     # Swapped channels can look just like swapped classes, so all that explain equally much are named.
     most = max((count for count, _ in filter(None, explanations)), default=0)
     best = " Or else: ".join(text for count, text in filter(None, explanations) if count == most)
