@@ -212,6 +212,9 @@ def test_conventions_and_programs_reach_the_fingerprint(net, data):
     exported = (torch.export.export(Wrapped(net, each), (data[0],)) for each in (torch.sin, torch.cos))
     models = [bp.load_model(net, **each) for each in ({}, {"bgr": True}, {"among": [0, 1]}, {"among": [0, 2]})]
     models += map(bp.load_model, [frozen(net), frozen(other), *exported])
+    for form in (lambda each: Wrapped(frozen(each)), lambda each: torch.jit.trace(each, data[0]), torch.jit.script):
+        assert fingerprint(ingredients(form(net))) == fingerprint(ingredients(form(trained_net())))
+        models += [form(net), form(other)]
     assert len({fingerprint(ingredients(each)) for each in models}) == len(models)
 
 

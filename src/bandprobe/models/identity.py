@@ -18,6 +18,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespac
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from bandprobe.core.registry import is_ours
@@ -50,6 +51,10 @@ def ingredients(*things: Any) -> list[object]:
 
 def _parts(thing: Any) -> list[Any]:
     match thing:
+        case torch.jit.ScriptModule():  # a traced one hides its weights in a wrapper, and a frozen one in its code
+            modules: list[Any] = list(thing.modules())
+            programs = [each.code_with_constants for each in modules if hasattr(each, "code_with_constants")]
+            return [*thing.state_dict().values(), *((code, values.const_mapping) for code, values in programs)]
         case nn.Module():
             state = {name: value for name, value in vars(thing).items() if name not in _BOOKKEEPING}
             if is_ours(thing):  # a spec says the rest, which may be a cache
