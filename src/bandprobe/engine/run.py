@@ -62,7 +62,7 @@ class Run:
         self.spec = replace(spec, threats=tuple(each.with_default(strict=verdict) for each in spec.threats))
         self.threat = self.spec.threats[-1]
         self.detector: Detector | None = None if spec.detector is None else session.part(spec.detector, as_detector)
-        self.targets = Targets(spec.targets, self.data, self.classes, spec.reject)
+        self.targets = Targets(spec.targets, self.data, self.images.info, spec.reject)
         self._check_parts()
         self.checked = Checked()
         if spec.checks:
