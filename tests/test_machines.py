@@ -21,7 +21,6 @@ from bandprobe.report.pictures import panels
 from bandprobe.threat.dct import dct
 
 THREAT = bp.Threat(12 / 255)
-PENDING = pytest.mark.xfail(reason="engine/evaluation.py does not call the helper yet", strict=True)
 
 
 @pytest.fixture
@@ -113,7 +112,6 @@ def test_float64_stays_off_a_device_that_lacks_it(second):
     assert devices.commonest(answers).tolist() == [1, 3] and devices.as_float64(answers).dtype == torch.float64
 
 
-@PENDING
 @pytest.mark.parametrize("options", [{"attack": "auto"}, {"defense": "resize_pad"}, {"defense": "jpeg"}], ids=str)
 def test_a_run_needs_neither_float64_nor_mode(options, second, tmp_path):
     second.limited = True
@@ -181,7 +179,6 @@ def test_a_shrunk_gallery_keeps_the_spectrum_of_the_full_size():
     assert energy(change.numpy()) == pytest.approx(dct(change).square().mean(0).numpy(), abs=1e-5)
 
 
-@PENDING
 def test_large_images_leave_a_small_folder(tmp_path):
     x = torch.rand(4, 3, 640, 640, generator=generator())
     bp.evaluate(lambda images: images.mean((2, 3)), x, THREAT, attack="noise", out=tmp_path)

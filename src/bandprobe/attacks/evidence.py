@@ -20,6 +20,7 @@ MOST, FEWEST = 24, 3  # images in a sample
 QUERIES, BISECTIONS = 40, 8
 DRAWS = 4  # of a random model, for each measurement
 DELIVERED = 1 / 3  # of the fall in the margin that the gradient predicts, how much the search must have found
+STEPS, EXPLAINED = 12, 0.7  # how many random steps a guessed gradient must predict, and how well
 ASTRAY = 0.4  # of its clean margin, how much a view may have left, or have overshot, at the real boundary
 MAX_VIEWS = 4  # that are examined in search of a sound one
 MATERIAL = 0.15  # a share of the breaks
@@ -153,6 +154,9 @@ def _soundness(campaign: Campaign, rows: Tensor, oracle: Oracle) -> Soundness:
     reached = torch.minimum(view.margin(step, "reached"), view.margin(campaign.found.point[rows], "reached"))
     delivered = (predicted > 0) & (probe.margin - reached >= DELIVERED * predicted)
 
+    if oracle.guessed:
+        delivered &= _explained(real, slope) >= EXPLAINED
+
     far, falls = _widened(view, real)
     if not falls.any():
         return Soundness(delivered, falls, falls[:0])
@@ -164,6 +168,18 @@ def _soundness(campaign: Campaign, rows: Tensor, oracle: Oracle) -> Soundness:
     # Scores that jump at the boundary have much left there. A view of something else is long past it.
     allowed = ASTRAY * torch.maximum(probe.margin, probe.margin.median())[falls] + 2 * campaign.spread[rows][falls]
     return Soundness(delivered, falls, view.margin(near, "boundary").abs() <= allowed)
+
+
+def _explained(real: Problem, gradient: Tensor) -> Tensor:
+    """Per row, the correlation between what random steps do to the real margin and what the gradient predicts.
+
+    A guessed gradient may deliver all that it promises, and still miss most of what moves the model.
+    """
+    held = replace(real, oracle=replace(real.oracle.held(), draws=real.oracle.draws))
+    steps = [real.region.random_point(real.draws.fork("explained", number), full=True) for number in range(STEPS)]
+    actual = torch.stack([held.margin(-each) - held.margin(each) for each in steps])
+    predicted = torch.stack([(gradient * each).flatten(1).sum(1) for each in steps])
+    return torch.cosine_similarity(actual, predicted.to(actual), dim=0, eps=1e-30)
 
 
 def _widened(view: Problem, real: Problem) -> tuple[Tensor, Tensor]:

@@ -42,6 +42,7 @@ class Oracle:
     exact: bool = True  # its gradient is the true one
     judges: bool = True  # its top class is the real model's
     guide: Callable[[Tensor, Draws], Tensor] | None = None  # its own scores, before they are made to agree with that
+    guessed: bool = False  # part of the pass is out of sight, and its gradient there is a guess
     costly: bool = False  # a pass of the real model costs many of its classifier's
 
     def held(self) -> "Oracle":
@@ -184,8 +185,8 @@ class Outcome:
         sizes = region.norm.size(images - region.clean)[outside].nan_to_num(torch.inf)
         text = (
             f"The attack returned {int(outside.sum())} of {len(images)} images outside the budget, the pixel range or "
-            f"the band, at distances up to {float(sizes.max()):.3g}. Each was moved to the nearest allowed image before "
-            "it was judged. Give the attack the same threat."
+            f"the band, at distances up to {float(sizes.max()):.3g}. Each was moved to the nearest allowed image "
+            "before it was judged. Give the attack the same threat."
         )
         # What is left of an image from far outside the threat says little about the attack, or the model.
         far = bool((sizes > 2 * region.budgets()[outside]).any())

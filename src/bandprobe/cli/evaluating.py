@@ -20,7 +20,7 @@ def evaluate(
     out: o.Out,
     norm: o.Norm = "linf",
     band: o.Band = None,
-    strict: o.Strict = False,
+    strict: o.Strict = None,
     attack: Annotated[
         list[str] | None,
         Option(help="A spec or file.py:Name; auto if left out. Repeat for the worst case.", rich_help_panel="Threat"),
@@ -36,6 +36,9 @@ def evaluate(
     model_options: o.ModelOptions,
     classifier: Annotated[
         str | None, Option(help="The bare network inside the model: ATTR.PATH.", rich_help_panel="Model")
+    ] = None,
+    surrogate: Annotated[
+        str | None, Option(help="A differentiable twin to take gradients from too.", rich_help_panel="Model")
     ] = None,
     assume: Annotated[
         list[str] | None,
@@ -74,6 +77,9 @@ def evaluate(
         raise InputError(f"--fail-under is {fail_under:g}. Give a share from 0 to 1, such as 0.4 for 40%.")
     if fail_under is not None and len(threats) > 1:
         raise InputError("--fail-under needs one eps. Gate each budget in a run of its own.")
+    white_box = not source and not (grey_box and (defenses or classifier))
+    if fail_under is not None and white_box and not any(each.adaptive for each in attacks):
+        attacks.append(as_attack("auto"))  # any one attack may be too weak to vouch for a model
     network = model_options.load(model)
     images = bp.load_data(data, network, limit=limit, seed=seed, **data_options.given())
     if fail_under is not None and images.peek(1).labels is None:
@@ -83,13 +89,13 @@ def evaluate(
         network, images, threats, attack=attacks, defense=defenses, source=source or None, targets=targets,
         adaptive=not grey_box, seed=seed, batch_size=batch_size, device=device, classifier=classifier,
         assume=assume or (), keep_mode=keep_mode, checks=checks, out=out, save_images=save_images, keep_images=False,
-        overwrite=overwrite, workers=workers, shard=shard, reject=reject,
+        overwrite=overwrite, workers=workers, shard=shard, reject=reject, surrogate=surrogate,
     )  # fmt: skip
     finish(result, out)
     if fail_under is not None and not result.record.is_robustness:
         print("The gate was applied to this attack's accuracy, which is not a robustness figure.", file=sys.stderr)
-    if fail_under is not None and (result.inconclusive or result.interval[0] < fail_under):
-        lower = f"the interval's lower end, {result.interval[0]:.1%}, is below {fail_under:.1%}"
+    if fail_under is not None and (result.inconclusive or result.record.proven < fail_under):
+        lower = f"the interval's lower end, {result.record.proven:.1%}, is below {fail_under:.1%}"
         print(f"Failed: {'the run is inconclusive' if result.inconclusive else lower}.", file=sys.stderr)
         raise typer.Exit(BELOW_GATE)
 
@@ -102,7 +108,7 @@ def detect(
     out: o.Out,
     norm: o.Norm = "linf",
     band: o.Band = None,
-    strict: o.Strict = False,
+    strict: o.Strict = None,
     defense: o.Defenses = None,
     attack: Annotated[
         list[str] | None, Option(help="Repeat for several. fgsm and mim if left out.", rich_help_panel="Threat")

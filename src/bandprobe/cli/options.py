@@ -51,7 +51,10 @@ LabelColumn = Annotated[str | None, Option(help="The column or key of the labels
 Eps = Annotated[str, Option(help="The budget in [0, 1] pixel units, such as 8/255.", rich_help_panel=_THREAT)]
 Norm = Annotated[str, Option(help="linf or l2.", rich_help_panel=_THREAT)]
 Band = Annotated[str | None, Option(help="A frequency band, such as 'low(96)'.", rich_help_panel=_THREAT)]
-Strict = Annotated[bool, Option("--strict", help="Leak under 0.1% out of the band.", rich_help_panel=_THREAT)]
+Strict = Annotated[
+    bool | None,
+    Option(help="Leak under 0.1% out of the band. The default for white-box auto.", rich_help_panel=_THREAT),
+]
 Sources = Annotated[
     list[str] | None, Option("--source", help="Craft on this model. Repeat for an ensemble.", rich_help_panel=_THREAT)
 ]

@@ -29,7 +29,7 @@ def train(
     eps: Annotated[str | None, Option(help="The budget; 8/255 if left out.", rich_help_panel="Threat")] = None,
     norm: o.Norm = "linf",
     band: o.Band = None,
-    strict: o.Strict = False,
+    strict: o.Strict = None,
     attack: Annotated[str | None, Option(help="pgd(steps=3) if left out.", rich_help_panel="Threat")] = None,
     source: o.Sources = None,
     seed: o.Seed = 0,

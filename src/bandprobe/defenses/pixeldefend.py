@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bandprobe.core.devices import as_float64
 from bandprobe.core.files import PathLike
 from bandprobe.core.randomness import Draws
 from bandprobe.core.rows import straight_through
@@ -62,9 +63,9 @@ class PixelDefend(Learned):
             with torch.inference_mode(False), torch.enable_grad():
                 x = torch.tensor(point).to(self.network.reference).view(levels.shape).requires_grad_()
                 bits = self.network.bits_per_dim(x / 255).sum() * x.numel()
-                return bits.item(), torch.autograd.grad(bits, x)[0].double().cpu().numpy().ravel()
+                return bits.item(), as_float64(torch.autograd.grad(bits, x)[0]).numpy().ravel()
 
-        start = levels.double().cpu().numpy().ravel()
+        start = as_float64(levels).numpy().ravel()
         bounds = Bounds((start - self.reach).clip(0, 255), (start + self.reach).clip(0, 255))
         found = minimize(
             bits_and_gradient, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": self.steps}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bandprobe.core.registry import spec_of
+from bandprobe.core.registry import ObjectName, spec_of
 from bandprobe.core.specs import command_line
 from bandprobe.engine.run import Run
 from bandprobe.engine.spec import ModelSpec
@@ -19,6 +19,7 @@ def settings_of(run: Run) -> dict[str, Any]:
         "classes": run.classes, "defenses": [spec_of(each) for each in run.model.pipeline.defenses],
         "classifier": spec.model.classifier, "assume": sorted(spec.model.assume), "keep_mode": spec.model.keep_mode,
         "sources": [model_name(run, each) for each in spec.sources], "setting": run.setting, "data": run.data.name,
+        "surrogate": spec.model.surrogate and model_name(run, spec.model.surrogate),
         "images": run.data.count, "image_shape": list(run.images.probe.shape[1:]),
         "folder_classes": run.data.folder_classes, **run.threat.settings(),
         "all_eps": [each.eps for each in spec.threats], "attack": " + ".join(map(spec_of, run.attacks)),
@@ -39,15 +40,23 @@ def model_name(run: Run, spec: ModelSpec) -> str:
     return f"{info.name} ({details})" if details else info.name
 
 
+def typed(part: object) -> str:
+    """As a command names it. A Python object's bare name might be taken for another part's spec."""
+    spec = getattr(part, "spec", None)
+    return spec_of(part) if spec and not isinstance(spec, ObjectName) else f"<{spec_of(part)}>"
+
+
 def command_of(run: Run, name: str, **more: Any) -> str:
-    """What was handed over as a Python object stands there under its name."""
+    """What was handed over as a Python object stands there as <its name>."""
     spec, info = run.spec, run.images.info
+    twin = spec.model.surrogate and model_name(run, spec.model.surrogate)
     options = {
         **info.flags(), "classifier": spec.model.classifier, "assume": tuple(spec.model.assume),
-        "keep_mode": spec.model.keep_mode, "defense": tuple(map(spec_of, run.model.pipeline.defenses)),
+        "keep_mode": spec.model.keep_mode, "defense": tuple(map(typed, run.model.pipeline.defenses)),
         "reject": spec.reject, "data": run.data.name, **run.data.options, "eps": [each.eps for each in spec.threats],
         "norm": run.threat.norm, "band": run.threat.band, "strict": run.threat.strict,
-        "attack": tuple(map(spec_of, run.attacks)), "source": tuple(model_name(run, each) for each in spec.sources),
+        "no_strict": bool(run.threat.band) and not run.threat.strict, "surrogate": twin,
+        "attack": tuple(map(typed, run.attacks)), "source": tuple(model_name(run, each) for each in spec.sources),
         "grey_box": run.setting == "grey-box", "targets": run.targets.kind, "save_images": spec.save_images,
         "shard": spec.shard, "no_checks": not spec.checks, "seed": spec.seed,
     }  # fmt: skip

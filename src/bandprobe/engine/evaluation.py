@@ -9,9 +9,11 @@ from torch import Tensor
 
 from bandprobe.attacks.campaign import FEW_LEFT
 from bandprobe.attacks.problem import Evidence, Probe, Problem
+from bandprobe.core.devices import commonest
 from bandprobe.core.findings import joined
 from bandprobe.core.fingerprints import fingerprint, row_digests
 from bandprobe.core.randomness import seed_globals
+from bandprobe.core.thumbnails import shrunk
 from bandprobe.data.sources import Batch
 from bandprobe.engine.attacker import Attacker, Crafted
 from bandprobe.engine.identity import Keys
@@ -56,7 +58,7 @@ class Evaluation:
                 if run.model.pipeline.defenses
                 else None
             )
-            labels = (self.answers if own is None else own).mode(0).values.clamp_min(0)
+            labels = commonest(self.answers if own is None else own).clamp_min(0)
         self.criterion = run.targets.criterion(batch, labels, self.draws)
         self.right = share(self.answers == labels) * (labels != (-1 if run.spec.reject is None else run.spec.reject))
         self.problem = run.problem(run.threat, self.clean, self.criterion, batch.ids)
@@ -74,7 +76,7 @@ class Evaluation:
         columns = {"id": self.batch.ids, "label": criterion.labels, "clean": self.right, "eligible": eligible}
         columns |= self.baselines | {"every_draw": (curve[:, -1] == 1).float(), "digest": row_digests(self.clean)}
         columns.update(
-            clean_prediction=self.answers.mode(0).values, prediction=verdicts.answers.mode(0).values,
+            clean_prediction=commonest(self.answers), prediction=commonest(verdicts.answers),
             robust=curve[:, -1], curve=curve, distance=run.threat.constraint.size(verdicts.images - self.clean),
             leak=self.problem.region.leak(verdicts.images), unreadable=(verdicts.answers < 0).any(0),
         )  # fmt: skip
@@ -255,4 +257,4 @@ def _gallery(columns: Columns, clean: Tensor, adversarial: Tensor) -> Columns:
     rows = np.concatenate([order[first_of_class], order[~first_of_class]])[:GALLERY_IMAGES]
     pictures = {"original": clean, "adversarial": adversarial}
     gallery = {name: images[torch.from_numpy(rows)].float().cpu().numpy() for name, images in pictures.items()}
-    return gallery | {name: columns[name][rows] for name in ("name", "label", "clean_prediction", "prediction")}
+    return shrunk(gallery) | {name: columns[name][rows] for name in ("name", "label", "clean_prediction", "prediction")}

@@ -76,7 +76,8 @@ class Run:
         # Results depend on where shards end, so neither the device nor the batch size has a say in it. Fewer images
         # per shard save progress more often, and more keep the batches of a white-box search full.
         most = 250 if blind or self.model.pipeline.defenses else 1000
-        self.shard_size = spec.shard or min(most, max(4, SHARD_VALUES // self.images.probe[0].numel() // 8 * 8))
+        fit = SHARD_VALUES // self.images.probe[0].numel()
+        self.shard_size = spec.shard or min(most, fit // 8 * 8 or max(1, min(4, fit)))
 
     def _sources(self) -> list[TestedModel]:
         spec, bare = self.spec, self.model.bare

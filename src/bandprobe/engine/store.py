@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from bandprobe.core.devices import as_float64
 from bandprobe.core.files import FORMAT, PathLike, read_arrays, read_json, user_path, write_arrays, write_json
 from bandprobe.core.findings import Finding
 from bandprobe.core.fingerprints import fingerprint
@@ -32,7 +33,7 @@ class Store:
 
     def version(self, identity: str, logits: Tensor, random: bool) -> str:
         """Tells apart models that no weight or source file does, by their scores on two images."""
-        scores = logits.double().nan_to_num(0.0, 0.0, 0.0).cpu().numpy()
+        scores = as_float64(logits).nan_to_num(0.0, 0.0, 0.0).numpy()
         device = logits.device.type if random else ""  # each kind of device has a generator of its own
         known = {path.stem: read_arrays(path) for path in self._files(f"models/{identity}-*.npz")}
         for name, arrays in known.items():

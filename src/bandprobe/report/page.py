@@ -39,7 +39,7 @@ def write_page(
             run=summary,
             record=record,
             settings=_shown(summary["settings"], tidy=summary["kind"] != "study"),
-            examples=[each | panels(each["original"], each["adversarial"]) for each in examples],
+            examples=[each | panels(each["original"], each["adversarial"], each.get("energy")) for each in examples],
             chart=parts.chart,
             saved=parts.table,
         )

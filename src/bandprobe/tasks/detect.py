@@ -14,7 +14,7 @@ from bandprobe.data.overlap import check_disjoint
 from bandprobe.data.sources import IndexedData
 from bandprobe.defenses.catalog import defend
 from bandprobe.defenses.detectors import check_calibration
-from bandprobe.engine.description import command_of, settings_of
+from bandprobe.engine.description import command_of, settings_of, typed
 from bandprobe.engine.execute import executed
 from bandprobe.engine.run import Run
 from bandprobe.engine.session import Session
@@ -68,7 +68,11 @@ def detect(
         with executed(run, "detect", out, overwrite, workers) as (whole, folder):
             assert run.detector is not None and run.detector.threshold is not None
             own = {"attacks": names, "calibration_images": len(held_out), "false_positive_rate": false_positive_rate}
-            flags = {"attack": tuple(names[1:]), "detector": run.detector.spec, "false_positives": false_positive_rate}
+            flags = {
+                "attack": tuple(map(typed, run.attacks[1:])),
+                "detector": typed(run.detector),
+                "false_positives": false_positive_rate,
+            }
             flags |= {"calibration": None if calibration is None else held_out.name, "limit": limit}
             described = {"settings": settings_of(run) | own, "command": command_of(run, "detect", **flags)}
             defenses = [each for given in spec.defenses for each in session.defenses(given)]

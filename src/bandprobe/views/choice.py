@@ -22,7 +22,7 @@ from bandprobe.views import rules
 from bandprobe.views.inner_logits import combined, logit_sets
 from bandprobe.views.oracles import Classify, Replays, Source, judged, own_view
 from bandprobe.views.replay import Replay, Style
-from bandprobe.views.resemblance import is_pointwise, likeness
+from bandprobe.views.resemblance import LEFT_OVER_IF_SAME, is_pointwise, likeness
 from bandprobe.views.submodules import classifiers_in
 from bandprobe.views.tape import Tape, Value
 from bandprobe.views.tested import TestedModel
@@ -64,7 +64,8 @@ class Views:
         self.sample = sample[: max(2, 2**13 // model.probe.shape[-2:].numel())]  # of large images, two will do
         self.makers: dict[str, Callable[[], Oracle]] = {OWN: self._own}
         self.steps: list[str] = []
-        self.costly, self.fits, self.surveyed = False, True, False
+        self.costly = self.guessed = self.surveyed = False
+        self.fits = True
         self.limit = model.limit
         self.get = functools.cache(self._make)
 
@@ -99,7 +100,7 @@ class Views:
         return Choice(names, self.steps)
 
     def _make(self, name: str) -> Oracle:
-        return replace(self.makers[name](), name=name, costly=self.costly)
+        return replace(self.makers[name](), name=name, costly=self.costly, guessed=self.guessed and name != SURROGATE)
 
     def _survey(self) -> None:
         if self.surveyed:
@@ -151,7 +152,11 @@ class Views:
         if set(self.steps) - {"an opaque step", "int8"}:
             for width in WIDTHS:
                 add(f"soft steps of width {width}", Style(width))
-        if spec := _likeness(tape):
+        opaque = _opaque_results(tape)
+        comparable = len(opaque) == 1 and opaque[0].shape == images.shape
+        known = comparable and likeness(images, opaque[0], LEFT_OVER_IF_SAME)
+        self.guessed = bool(opaque and not known) or not (output or firsts)
+        if comparable and (spec := known or likeness(images, opaque[0])):
             add(f"{spec} in place of an opaque step", Style(like=spec))
         iterates = [value for step in tape.steps for value in step.outputs if value and value.near_input]
         purifies = any(value.real and not is_pointwise(images, value.real.tensor) for value in iterates)
@@ -159,7 +164,7 @@ class Views:
             add(SHORTCUT, Style(shortcut=True))
         if firsts != [_origin(output)]:
             self._add_logits(add, firsts, later, len(images), purifies)
-        self._add_classifiers(inner, replays, tape.bytes, output is None or "an opaque step" in self.steps)
+        self._add_classifiers(inner, replays, tape.bytes, self.guessed)
 
     def _add_logits(
         self, add: Callable[..., None], firsts: list[Value], later: list[Value], count: int, purifies: bool
@@ -276,9 +281,8 @@ def _mean_probabilities(logits: list[Tensor]) -> Tensor:
     return combined(torch.stack([each[:, :width] for each in logits]), by_probability=True)
 
 
-def _likeness(tape: Tape) -> str | None:
-    """A known step that does to the images what an opaque one did."""
-    for step in tape.steps:
-        if step.name == "opaque" and (value := step.outputs[0]) and value.real and value.shape == tape.images.shape:
-            return None if is_pointwise(tape.images, value.real.tensor) else likeness(tape.images, value.real.tensor)
-    return None
+def _opaque_results(tape: Tape) -> list[Tensor]:
+    """The images that came out of opaque steps, unless those treat each value alone, which the identity suits."""
+    values = (step.outputs[0] for step in tape.steps if step.name == "opaque")
+    results = [each.real.tensor for each in values if each and each.real and len(each.shape) == 4]
+    return [each for each in results if each.shape != tape.images.shape or not is_pointwise(tape.images, each)]

@@ -17,7 +17,8 @@ KNOWN = (
     *(f"median(size={size})" for size in (2, 3, 5, 7)),
     *(f"blur({sigma})" for sigma in (0.5, 0.75, 1, 1.5, 2, 3)),
 )
-LEFT_OVER = 0.8  # of the change that the step makes, how much a likeness may leave unexplained
+# Of the change that a step makes, how much a known one may leave unexplained to be worth a try, and to be taken for it.
+LEFT_OVER, LEFT_OVER_IF_SAME = 0.8, 0.4
 CORNER = 96  # pixels, which are enough to tell
 
 
@@ -62,14 +63,14 @@ def _centred(values: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def likeness(before: Tensor, after: Tensor) -> str | None:
+def likeness(before: Tensor, after: Tensor, left_over: float = LEFT_OVER) -> str | None:
     """The spec of the known step that comes nearest to turning `before` into `after`, if any comes near."""
     before, after = (each[..., :CORNER, :CORNER].float().cpu() / pixel_scale(each) for each in (before, after))
     # Codecs differ most in how they treat colour, while brightness carries most of the gradient.
     wanted = _brightness(after)
     left = {spec: unexplained(_brightness(known_step(spec)(before)), wanted) for spec in KNOWN}
     nearest = min(KNOWN, key=left.__getitem__)
-    return nearest if left[nearest] < LEFT_OVER * unexplained(_brightness(before), wanted) else None
+    return nearest if left[nearest] < left_over * unexplained(_brightness(before), wanted) else None
 
 
 def is_pointwise(before: Tensor, after: Tensor) -> bool:

@@ -50,8 +50,8 @@ ARITHMETIC = {
     "copy",
 }
 MOVES = {
-    "view", "_unsafe_view", "reshape", "flatten", "expand", "permute", "transpose", "t", "squeeze", "unsqueeze", "select",
-    "slice", "unbind", "split", "clone", "contiguous", "flip", "repeat", "index", "index_select", "gather",
+    "view", "_unsafe_view", "reshape", "flatten", "expand", "permute", "transpose", "t", "squeeze", "unsqueeze",
+    "select", "slice", "unbind", "split", "clone", "contiguous", "flip", "repeat", "index", "index_select", "gather",
 }  # fmt: skip
 CHOICES = {"argmax": 1, "argmin": -1, "max": 1, "min": -1}  # whose index may go on into a lookup
 LOOKUPS = {"index": 1, "embedding": 1, "index_select": 2}  # with the place of that index

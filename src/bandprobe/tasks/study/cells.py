@@ -57,13 +57,16 @@ class Names:
         self.given = given
         self.model, self.data = functools.cache(self._model), functools.cache(self._data)
 
-    def _model(self, name: str) -> ModelSpec:
+    def _model(self, name: str, with_twin: bool = True) -> ModelSpec:
         named = self.given.get(name, name)
         if isinstance(named, list | tuple):
             raise InputError(f"{quoted(name)} is an ensemble, which can only be a source. List its models one by one.")
         entry = named if isinstance(named, ModelEntry) else ModelEntry(model=named)
-        options = entry.model_dump(exclude={"model", "classifier", "assume", "keep_mode"}, exclude_none=True)
-        return ModelSpec(entry.model, options, entry.classifier, entry.assume, entry.keep_mode, name)
+        options = entry.model_dump(
+            exclude={"model", "classifier", "surrogate", "assume", "keep_mode"}, exclude_none=True
+        )
+        twin = self._model(entry.surrogate, False) if entry.surrogate and with_twin else None
+        return ModelSpec(entry.model, options, entry.classifier, entry.assume, entry.keep_mode, name, twin)
 
     def _data(self, name: str, **options: Any) -> DataSpec:
         return DataSpec(self.given.get(name, name), options)

@@ -67,6 +67,7 @@ class ModelEntry(_Table):
     bgr: bool | None = None
     among: Text | list[str | int] | None = None
     classifier: str | None = None
+    surrogate: Text | None = None
     keep_mode: bool = False
     assume: Annotated[list[str], BeforeValidator(_listed)] = []
 
