@@ -6,9 +6,10 @@ import pytest
 import scipy.ndimage
 import skimage.data
 import torch
-from helpers import Apply, Wrapped, linear_distances, linear_problem, patterns, picture, trained_net
+from helpers import Apply, Wrapped, generator, linear_distances, linear_problem, patterns, picture, trained_net
 from PIL import Image
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import bandprobe as bp
 from bandprobe.attacks.criterion import Criterion
@@ -44,36 +45,66 @@ class Shattering(nn.Module):
         return x + 2e-4 * torch.sin(1e6 * (x + x.roll(1, 3)))
 
 
+class Backwards(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+def image_by_image(x):
+    result = torch.empty_like(x)
+    for number, image in enumerate(x.unbind()):
+        result[number] = through_numpy(image)
+    return result
+
+
+def under_autocast(net):
+    return Apply(torch.autocast("cpu", torch.bfloat16)(lambda x: net(x)))
+
+
+# Each with whether the model's own gradient is of no use.
 HIDDEN = {
-    "softmax": (lambda net: Wrapped(net, after=lambda z: z.softmax(1)), "probabilities"),
-    "saturated softmax": (lambda net: Wrapped(net, after=lambda z: (1000 * z).softmax(1)), "probabilities"),
-    "log-softmax": (lambda net: Wrapped(net, after=lambda z: z.log_softmax(1)), None),
-    "huge logits": (lambda net: Wrapped(net, after=lambda z: 1000 * z), None),
-    "bare round": (lambda net: Wrapped(net, lambda x: torch.round(x * 255) / 255), "rounds"),
-    "floor in place": (lambda net: nn.Sequential(Apply(lambda x: (x * 255 + 0.5).floor_() / 255), net), "rounds"),
-    "bytes": (lambda net: Wrapped(net, lambda x: (x * 255 + 0.5).to(torch.uint8).float() / 255), "rounds"),
-    "floor division": (lambda net: Wrapped(net, lambda x: (x + 5e-4) // 1e-3 * 1e-3), "rounds"),
-    "remainder": (lambda net: Wrapped(net, lambda x: x + 5e-4 - (x + 5e-4) % 1e-3), "rounds"),
-    "numpy submodule": (lambda net: nn.Sequential(Apply(through_numpy), net), "leaves autograd"),
-    "bare numpy": (lambda net: Wrapped(net, lambda x: torch.tensor(np.asarray(x))), "leaves autograd"),
-    "numpy in a function": (lambda net: lambda x: net(through_numpy(x)), "leaves autograd"),
-    "detached output": (lambda net: Wrapped(net, after=through_numpy), "leaves autograd"),
-    "no_grad submodule": (lambda net: nn.Sequential(Apply(torch.no_grad()(torch.clone)), net), "leaves autograd"),
-    "no_grad around all": (lambda net: Apply(torch.no_grad()(lambda x: net(x))), "turns autograd off"),
-    "nan gradients": (lambda net: Wrapped(net, lambda x: torch.where(x > -1, x, (-1 - x).sqrt())), "NaN"),
-    "autograd inside": (lambda net: nn.Sequential(Descending(), net), "leaves autograd"),
-    "shattered": (lambda net: nn.Sequential(Shattering(), net), "Shattering"),
+    "softmax": (lambda net: Wrapped(net, after=lambda z: z.softmax(1)), False),
+    "saturated softmax": (lambda net: Wrapped(net, after=lambda z: (1000 * z).softmax(1)), True),
+    "log-softmax": (lambda net: Wrapped(net, after=lambda z: z.log_softmax(1)), False),
+    "huge logits": (lambda net: Wrapped(net, after=lambda z: 1000 * z), False),
+    "hard labels": (lambda net: Wrapped(net, after=lambda z: nn.functional.one_hot(z.argmax(1), 4).float()), True),
+    "bare round": (lambda net: Wrapped(net, lambda x: torch.round(x * 255) / 255), True),
+    "floor in place": (lambda net: nn.Sequential(Apply(lambda x: (x * 255 + 0.5).floor_() / 255), net), True),
+    "bytes": (lambda net: Wrapped(net, lambda x: (x * 255 + 0.5).to(torch.uint8).float() / 255), True),
+    "a lookup table": (lambda net: Wrapped(net, lambda x: torch.linspace(0, 1, 1024)[(x * 1023 + 0.5).long()]), True),
+    "floor division": (lambda net: Wrapped(net, lambda x: (x + 5e-4) // 1e-3 * 1e-3), True),
+    "remainder": (lambda net: Wrapped(net, lambda x: x + 5e-4 - (x + 5e-4) % 1e-3), True),
+    "numpy submodule": (lambda net: nn.Sequential(Apply(through_numpy), net), True),
+    "bare numpy": (lambda net: Wrapped(net, lambda x: torch.tensor(np.asarray(x))), True),
+    "numpy in a function": (lambda net: lambda x: net(through_numpy(x)), True),
+    "numpy in a loop": (lambda net: Wrapped(net, image_by_image), True),
+    "detached output": (lambda net: Wrapped(net, after=through_numpy), True),
+    "no_grad submodule": (lambda net: nn.Sequential(Apply(torch.no_grad()(torch.clone)), net), True),
+    "no_grad around all": (lambda net: Apply(torch.no_grad()(lambda x: net(x))), True),
+    "inference mode": (lambda net: Apply(torch.inference_mode()(lambda x: net(x))), True),
+    "a wrong backward pass": (lambda net: Wrapped(net, Backwards.apply), True),
+    "another model under autograd": (lambda net: Wrapped(net, lambda x: 1 - x if x.requires_grad else x), True),
+    "reentrant checkpoint": (lambda net: Apply(lambda x: checkpoint(net, x, use_reentrant=True)), True),
+    "autocast": (under_autocast, False),
+    "nan gradients": (lambda net: Wrapped(net, lambda x: torch.where(x > -1, x, (-1 - x).sqrt())), True),
+    "autograd inside": (lambda net: nn.Sequential(Descending(), net), True),
+    "shattered": (lambda net: nn.Sequential(Shattering(), net), True),
 }
 
 
 @pytest.mark.parametrize("form", HIDDEN)
+@pytest.mark.filterwarnings("ignore:None of the inputs")
 def test_hidden_gradient_masking_changes_nothing(form, plain, net):
-    wrap, finding = HIDDEN[form]
+    wrap, masked = HIDDEN[form]
     model, (x, y) = wrap(net), patterns(32)
     result = bp.evaluate(model, (x, y), THREAT)
     assert (result.robust != plain.robust).sum() <= 1 and not result.inconclusive
-    repairs = [each.text for each in result.findings if each.code == "gradient_repaired"]
-    assert finding in " ".join(repairs) if finding else not repairs
+    assert ("gradient_repaired" in [each.code for each in result.findings]) == masked
     assert torch.equal(model(result.adversarial).argmax(1) == y, result.robust.bool())
 
 
@@ -125,18 +156,21 @@ def test_an_opaque_step_falls_as_far_as_the_known_one_that_it_resembles(step, sp
     model = bp.defend(net, step) if declared else Wrapped(net, step).eval()
     known, guessed = mean_margin(bp.defend(net, spec)), mean_margin(bp.defend(net, identity_backward))
     assert mean_margin(model) < known + (guessed - known) / 4 < guessed
-    assert f"acts like {spec}" in " ".join(bp.evaluate(model, x[:8], threat, attack="fgsm").warnings)
+    assert f"{spec} in place of an opaque step" in " ".join(bp.evaluate(model, x[:8], threat, attack="fgsm").warnings)
 
 
-def test_an_unknown_opaque_step_that_defeats_the_identity_is_inconclusive(net):
-    def mirrored(x):
-        return through_numpy(x.flip(3))
+def test_an_unknown_opaque_step_that_defeats_the_identity_is_inconclusive():
+    linear, x, y = linear_problem(24)
+    order, distances = torch.randperm(36, generator=generator()), linear_distances(linear, x, y, "linf")
+    linear[1].weight.data, threat = linear[1].weight.data[:, order], bp.Threat(float(distances.median()) * 1.01)
 
-    behind = Wrapped(net, lambda x: x.flip(3))
-    guessed = bp.evaluate(behind, patterns(8), THREAT, defense=mirrored, checks=False)
-    assert guessed.inconclusive and "The identity is a poor gradient for mirrored" in " ".join(guessed.warnings)
-    mirrored.surrogate = lambda x: x.flip(3)
-    assert not bp.evaluate(behind, patterns(8), THREAT, defense=mirrored, checks=False).inconclusive
+    def scrambled(images):
+        return torch.from_numpy(images.detach().numpy().reshape(-1, 36)[:, order.numpy()]).reshape(images.shape)
+
+    assert bp.evaluate(linear, (x, y), threat, defense=scrambled, checks=False).inconclusive
+    scrambled.surrogate = lambda images: images.flatten(1)[:, order].view_as(images)
+    result = bp.evaluate(linear, (x, y), threat, defense=scrambled, checks=False)
+    assert torch.equal(result.robust.bool(), distances > threat.eps) and not result.inconclusive
 
 
 def test_a_model_with_no_gradient_is_attacked_by_scores():
@@ -148,15 +182,20 @@ def test_a_model_with_no_gradient_is_attacked_by_scores():
         return images.detach().numpy().reshape(len(images), -1) @ weight.T
 
     result = bp.evaluate(foreign, (x, y), bp.Threat(eps))
-    assert torch.equal(result.robust.bool(), distances > eps) and "scores alone" in result.warnings[0]
+    assert torch.equal(result.robust.bool(), distances > eps) and result.findings[0].code == "no_gradient"
+    twinned = bp.evaluate(foreign, (x, y), bp.Threat(eps), surrogate=linear)
+    assert torch.equal(twinned.robust, result.robust) and not twinned.inconclusive
     with pytest.raises(bp.InputError, match="needs a gradient"):
         bp.evaluate(foreign, (x, y), bp.Threat(eps), attack="pgd")
 
 
-def test_hard_labels_and_a_spent_budget_are_inconclusive(net):
+def test_opaque_labels_and_a_spent_budget_are_inconclusive(net):
     data = patterns(8)
-    one_hot = Wrapped(net, after=lambda z: nn.functional.one_hot(z.argmax(1), 4).float())
-    for result in (bp.evaluate(one_hot, data, THREAT), bp.evaluate(net, data, THREAT, attack="auto(passes=8)")):
+    weight = np.random.default_rng(0).normal(size=(432, 4))
+    labels_only = bp.evaluate(
+        lambda x: np.eye(4)[((x.flatten(1) - 0.5).numpy() @ weight).argmax(1)], data[0], bp.Threat(1e-3)
+    )
+    for result in (labels_only, bp.evaluate(net, data, THREAT, attack="auto(passes=8)")):
         assert result.inconclusive and result.verdict.startswith("Inconclusive")
     assert sum(stage["passes"] for stage in result.summary["stages"]) <= 8 * 8
 
@@ -165,7 +204,7 @@ def test_hard_labels_and_a_spent_budget_are_inconclusive(net):
 def test_scores_that_are_built_to_mislead(attack, net, plain):
     model = Wrapped(net, after=lambda z: 10 * (z == z.amax(1, keepdim=True)) - 0.01 * z)
     result = bp.evaluate(model, patterns(32), THREAT, attack=attack)
-    assert result.robust_accuracy <= plain.robust_accuracy + 1 / 32 and "reworks its scores" in result.warnings[0]
+    assert result.robust_accuracy <= plain.robust_accuracy + 1 / 32 and "inner logits" in result.warnings[0]
 
 
 def test_a_probe_can_be_overridden(net):
@@ -226,8 +265,9 @@ def test_targeted_success_is_reaching_the_target():
 def test_thorough_is_the_default_and_more(net):
     default, thorough = (bp.evaluate(net, patterns(4), THREAT, attack=each) for each in ("auto", "auto(thorough)"))
     assert (thorough.robust <= default.robust).all()
-    assert thorough.summary["stages"][: len(default.summary["stages"])] == default.summary["stages"]
-    assert thorough.summary["stages"][-1]["name"] == "Square"
+    *searched, _ = default.summary["stages"]  # the evidence comes last
+    assert thorough.summary["stages"][: len(searched)] == searched
+    assert thorough.summary["stages"][-2]["name"] == "Square"
 
 
 @pytest.mark.parametrize("name", ["cifar_resnet2b", "cifar_cnn_a_adv"])
@@ -263,7 +303,7 @@ def test_scores_that_point_the_wrong_way_are_looked_behind(net, data):
 
 def test_scores_that_jump_at_the_boundary_make_the_verdict_inconclusive(net, data):
     result = bp.evaluate(lambda x: reworked(net(x)), data, bp.Threat(8 / 255), assume="exact-gradients")
-    assert result.inconclusive and "jump" in result.warnings[0]
+    assert result.inconclusive and "surrogate" in result.warnings[0]
 
 
 def test_ripples_in_the_gradient_hide_nothing(net, data):

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from helpers import NET, Wrapped, linear_distances, linear_problem, patterns, picture, size_of
 
 import bandprobe as bp
@@ -253,8 +252,11 @@ def test_a_detection_resumes_and_may_be_inconclusive(net, tmp_path):
 
     first, again = (bp.detect(net, patterns(60), "confidence", THREAT, defense="median", out=tmp_path) for _ in "ab")
     assert again.summary["seconds"] == first.summary["seconds"] and bp.load_result(tmp_path).auc == first.auc
-    hard = Wrapped(net, after=lambda z: F.one_hot(torch.from_numpy(z.detach().numpy().argmax(1)), 4).float())
-    assert bp.detect(lambda x: hard(x).detach(), patterns(60), opaque, bp.Threat(1e-3), attacks=[]).inconclusive
+    weight = np.random.default_rng(0).normal(size=(432, 4))
+    foreign = bp.detect(
+        lambda x: (x.flatten(1) - 0.5).numpy() @ weight, patterns(40)[0], opaque, bp.Threat(1e-4), attacks=[]
+    )
+    assert foreign.inconclusive and foreign.verdict.startswith("Inconclusive")
 
 
 QUICK = ["fgsm", "pgd(3)", "apgd(6)", "ni(3)", "vmi(2, samples=2)", "ssa(2, samples=2)", "square(20)", "simba(20)"]

@@ -80,6 +80,21 @@ def test_the_gate(run, folder):
     assert run("--fail-under", "0.1", "--data", folder / "a")[0] == 2
 
 
+@pytest.mark.parametrize("attack", ["noise", "square(queries=10)", "pgd(1, step_size=0.0001)"])
+def test_a_weak_attack_cannot_pass_the_gate(attack, run, tmp_path):
+    assert run("--eps", "0.07", "--attack", attack)[0] == 0
+    assert bp.load_result(tmp_path / "out").interval[0] > 0.4
+    assert run("--eps", "0.07", "--attack", attack, "--fail-under", "0.4", "--overwrite")[0] == 3
+
+
+def test_repeated_images_count_once_at_the_gate(run, folder, tmp_path):
+    rows = [f"{path},{'abcd'.index(path.parent.name)}" for path in sorted(folder.glob("*/*.png"))]
+    for times in (1, 10):
+        (tmp_path / "list.csv").write_text("\n".join(["file,label", *rows * times]))
+        assert run("--data", tmp_path / "list.csv", "--fail-under", "0.5", "--overwrite")[0] == 3
+        assert bp.load_result(tmp_path / "out").robust_accuracy > 0.6
+
+
 def test_an_earlier_run_is_never_silently_replaced(run, tmp_path):
     run("--save-images")
     (tmp_path / "out/notes.txt").write_text("mine")

@@ -46,7 +46,7 @@ class Auto(Attack):
             _search(campaign, problem.views)
         if self.thorough:
             exhaust(campaign)
-        evidence.gather(campaign, problem.views.values())
+        evidence.gather(campaign, problem.views)
         campaign.count_views()
         return campaign.outcome()
 

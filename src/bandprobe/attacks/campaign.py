@@ -13,7 +13,7 @@ from bandprobe.attacks.problem import Attack, Evidence, Found, Oracle, Outcome, 
 from bandprobe.core.findings import Finding
 
 # How many draws of a random model judge a candidate. An average over many draws is steadier, and needs fewer.
-CHECK_DRAWS, CHECK_DRAWS_OF_AVERAGE = 8, 2
+CHECK_DRAWS, CHECK_DRAWS_OF_AVERAGE = 6, 2
 CONFIRMING_DRAWS = 24
 FEW_LEFT = 0.04
 

@@ -15,7 +15,7 @@ from bandprobe.attacks.steppers import Cosine
 ROUNDS = ((3, 0.7), (10, 0.4))  # steps, and the first step in eps. The worse half of the views leaves after each
 # Scores may be built to mislead, so wins decide. A wider budget gives some even where the real one is too small.
 BUDGETS = (1.0, 3.0)
-COSTLY_IMAGES = 3
+COSTLY_IMAGES, SETTLED = 3, 0.5
 HEAD_START = 0.1  # of the cheapest view, in shares of the sample
 JUDGE_DRAWS = 4
 
@@ -24,7 +24,19 @@ def ranked(sample: Problem, views: Mapping[str, Oracle]) -> list[str]:
     """The views' names, best first. The sample's oracle is the real model, and the first view the cheapest."""
     first = next(iter(views.values()))
     sample = replace(sample, oracle=replace(sample.oracle, draws=JUDGE_DRAWS if first.random else 1))
-    sample, budgets = (sample[:COSTLY_IMAGES], BUDGETS[:1]) if first.costly else (sample, BUDGETS)
+    if not first.costly:
+        return _halved(sample, views, BUDGETS)[0]
+    # Views that need no pass of a costly model go first, and stay first if they do well.
+    if cheap := {name: view for name, view in views.items() if view.sketch}:
+        names, wins = _halved(sample, cheap, BUDGETS[:1])
+        if wins >= SETTLED:
+            return list(dict.fromkeys([*names, *views]))
+    return _halved(sample[:COSTLY_IMAGES], views, BUDGETS[:1])[0]
+
+
+def _halved(sample: Problem, views: Mapping[str, Oracle], budgets: tuple[float, ...]) -> tuple[list[str], float]:
+    """The names, best first, and the share of the sample that the best one broke."""
+    first, wins = next(iter(views.values())), dict[str, float]()
     logits, clean = sample.oracle.logits(sample.region.clean, sample.draws), sample.region.clean
     rows = torch.arange(len(sample), device=clean.device).repeat(len(budgets))
     criterion = Criterion(logits.argmax(1))
@@ -42,7 +54,8 @@ def ranked(sample: Problem, views: Mapping[str, Oracle]) -> list[str]:
         points[name] = point = attack.search(replace(trial, oracle=oracle), points[name]).point
         margins = trial.margins(point, "judge") / scale
         bonus = HEAD_START * (view is first and view.guide is None)
-        return float((margins < 0).float().mean() - 0.2 * margins.nan_to_num(0.0).tanh().mean()) + bonus
+        wins[name] = float((margins < 0).float().mean())
+        return wins[name] - 0.2 * float(margins.nan_to_num(0.0).tanh().mean()) + bonus
 
     for steps, size in ROUNDS:
         attack = GradientAttack(steps, Cosine(size), STEADYING)
@@ -50,4 +63,4 @@ def ranked(sample: Problem, views: Mapping[str, Oracle]) -> list[str]:
         names.sort(key=lambda name: -scores[name])
         kept = max(2, (len(names) + 1) // 2)
         names, out = names[:kept], names[kept:] + out
-    return names + out
+    return names + out, wins[names[0]]

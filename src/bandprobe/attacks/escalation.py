@@ -28,6 +28,7 @@ MAX_SWEEPS, MAX_EFFORT, BISECTIONS = 10, 16, 12
 # A last sweep that still broke this share of the images leaves the verdict inconclusive.
 STILL_FALLING = 0.005
 ROUGH_REACH = 0.5  # how far from the boundary a rough gradient's search may have stopped short
+STRICT_REACH = 0.15  # and one whose steps are projected into a band, which converges slowly
 BY_SCORES = "search by scores"
 MORE_EFFORT = "The attack auto(thorough) would settle it."
 
@@ -161,10 +162,12 @@ def _gradients_mislead(campaign: Campaign, challengers: list[Challenger]) -> boo
         gain, broken = challenger.challenge(campaign, sample, 1)
         challenger.reach = 2 * float(gain.max().clamp_min(0))
         # Halving stops early on remote images, so only the nearest ones tell whether it finds the optimum.
-        near = gain[torch.isin(sample, nearest)] if challenger.stage != BY_SCORES else gain
+        near = gain[torch.isin(sample, nearest)] if challenger.stage != BY_SCORES else gain.clamp_min(0)
         scatter = float(near.abs().quantile(0.75)) if len(near) else 0.0
         if scatter > ROUGH or broken > 1:
             signs.append(_SIGNS[challenger.stage])
+    if campaign.problem.region.strict:
+        challengers[0].reach = max(challengers[0].reach, STRICT_REACH)
     if signs:
         text = f"Gradients mislead on this model: {'; '.join(signs)}. So the search went on."
         # Far from a weak model's boundary, restarts end far apart though its gradient is sound.
@@ -172,7 +175,9 @@ def _gradients_mislead(campaign: Campaign, challengers: list[Challenger]) -> boo
             campaign.findings.append(Finding("gradients_mislead", text))
         reach = max(0.3, *(challenger.reach for challenger in challengers))
         for challenger in challengers:
-            challenger.reach = reach
+            # A band smears Square's windows, so there it goes on only as far as it has shown that it can.
+            if challenger.stage != BY_SCORES or rippled or campaign.problem.region.band is None:
+                challenger.reach = reach
         if rippled:
             challengers.insert(0, Challenger("smoothed gradients", _smoothed, torch.inf))
         if float(campaign.distance(survivors).median()) > 0.9:

@@ -1,6 +1,7 @@
 """What a verdict must show to count as conclusive. Each check is made on a sample, and the real model scores it."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -24,6 +25,7 @@ STEPS, EXPLAINED = 12, 0.7  # how many random steps a guessed gradient must pred
 ASTRAY = 0.4  # of its clean margin, how much a view may have left, or have overshot, at the real boundary
 MAX_VIEWS = 4  # that are examined in search of a sound one
 MATERIAL = 0.15  # a share of the breaks
+LONG_TRY = GradientAttack(25, Cosine(0.6), STEADYING)
 HUGE = 0.5  # the largest budget that is tried, per pixel value
 SETTLE = "A differentiable imitation of the model, given as surrogate, or an attack of your own would settle it."
 
@@ -36,7 +38,7 @@ WIDER = "Survivors broken by a larger budget"
 EFFORT = "Survivors broken by the last doubling of effort"
 
 
-def gather(campaign: Campaign, views: Iterable[Oracle]) -> None:
+def gather(campaign: Campaign, views: Mapping[str, Oracle]) -> None:
     """Fills in the table of evidence, and notes each doubt that it raises."""
     oracle, count = campaign.problem.oracle, len(campaign.problem)
     size = FEWEST if oracle.costly else max(FEWEST, min(MOST, count // 8))
@@ -48,8 +50,10 @@ def gather(campaign: Campaign, views: Iterable[Oracle]) -> None:
     _compare_weaker_attacks(campaign, _spread_out(torch.arange(count, device=campaign.done.device), size))
     standing = (campaign.found.margin >= 0).nonzero()[:, 0]
     if oracle.differentiable and len(standing):
-        _check_views(campaign, _spread_out(standing, max(FEWEST, size // 2)), [each for each in views if each.judges])
-    _check_breaks(campaign)
+        _check_views(
+            campaign, _spread_out(standing, max(FEWEST, size // 2)), [each for each in views.values() if each.judges]
+        )
+    _check_breaks(campaign, views)
 
 
 def _spread_out(rows: Tensor, count: int) -> Tensor:
@@ -90,14 +94,24 @@ def _compare_weaker_attacks(campaign: Campaign, rows: Tensor) -> None:
         )
 
 
-def _check_breaks(campaign: Campaign) -> None:
+def _check_breaks(campaign: Campaign, views: Mapping[str, Oracle]) -> None:
     """If no one gradient finds nearly all the breaks, there are likely more that nothing here found."""
-    broken = campaign.found_by[campaign.found.margin < 0]
-    counts = dict(zip(campaign.stages, torch.bincount(broken, minlength=len(campaign.stages)).tolist(), strict=True))
-    late = sum(count for stage, count in counts.items() if stage in campaign.second_opinions)
-    if campaign.problem.oracle.differentiable and late > max(2, MATERIAL * len(broken), 0.03 * len(campaign.problem)):
-        text = f"Other views, or a search by scores, broke {late} images that the best gradient had left."
-        campaign.doubt("no_complete_view", f"{text} {SETTLE}")
+    broken = (campaign.found.margin < 0).nonzero()[:, 0]
+    finders = [campaign.second_opinions.get(campaign.stages[index]) for index in campaign.found_by[broken].tolist()]
+    late = Counter(filter(None, finders))
+    material = max(2, MATERIAL * len(broken), 0.03 * len(campaign.problem))
+    if not campaign.problem.oracle.differentiable or late.total() <= material:
+        return
+    # A view that came second may be the complete one, if it also breaks what the first did.
+    name, count = late.most_common(1)[0]
+    rows = _spread_out(broken[torch.tensor([each is None for each in finders], device=broken.device)], MOST // 2)
+    if name in views and late.total() - count <= material:
+        with campaign.charging("evidence"):
+            point = LONG_TRY.search(_viewed(campaign, rows, views[name])).point if len(rows) else None
+            if point is None or (_real(campaign, rows).margin(point, "complete") < 0).float().mean() >= 1 - MATERIAL:
+                return
+    text = f"Other views, or a search by scores, broke {late.total()} images that the best gradient had left."
+    campaign.doubt("no_complete_view", f"{text} {SETTLE}")
 
 
 @dataclass

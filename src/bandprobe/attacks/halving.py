@@ -34,7 +34,10 @@ OPENING, HALVING = (
 )
 # Made-up and noisy gradients get there more slowly, so their rounds are longer, use momentum, and drop less.
 ROUGH_OPENING = Round(8, 0.7), Round(20, 0.5, draws=2)
-ROUGH_HALVING = Round(5, 1.0, 0.6, 4), Round(15, 0.5, 0.25, 2, 2), Round(25, 0.4, draws=4)
+ROUGH_HALVING = Round(5, 1.0, 0.6, 4), Round(15, 0.5, 0.25, 2), Round(25, 0.4)
+# Each draw of a random model costs a pass, and what is won here is polished later.
+RANDOM_HALVING = Round(3, 1.0, 0.5, 2), Round(10, 0.5, 0.1, 1, 2), Round(15, 0.4, draws=4)
+RANDOM_RIVALS = 5
 # Each try against a model that rejects: the weight of acceptance, the steps, and the first step in eps.
 REJECTION_TRIES = ((1.0, 20, 0.3), (5.0, 40, 0.15), (0.2, 40, 0.4))
 # How far past both boundaries those keep pushing, in clean margins. A random model needs room for its next draw.
@@ -48,6 +51,7 @@ class Search:
         self.campaign, self.view, self.stage = campaign, view, stage
         self.rough = campaign.random or not (view or campaign.problem.oracle).exact
         self.stages = STEADYING if self.rough else ()
+        self.rounds = RANDOM_HALVING if campaign.random else ROUGH_HALVING if self.rough else HALVING
 
     def run(self) -> None:
         self.campaign.searched.add((self.view or self.campaign.problem.oracle).name)
@@ -85,7 +89,11 @@ class Search:
 
     def _halve(self) -> None:
         campaign, survivors = self.campaign, self.campaign.survivors()
-        rivals = campaign.problem.criterion[survivors].rivals(campaign.clean_logits[survivors], RIVALS)
+        survivors = (
+            survivors[campaign.found.margin[survivors] >= -campaign.spread[survivors]] if campaign.random else survivors
+        )
+        count = RANDOM_RIVALS if campaign.random else RIVALS
+        rivals = campaign.problem.criterion[survivors].rivals(campaign.clean_logits[survivors], count)
         room = max(len(campaign.problem), PAIR_VALUES // campaign.problem.region.clean[0].numel())
         waiting: list[tuple[Tensor, Tensor, Tensor]] = []
         # Most pairs end in the first round, so that goes a group of images at a time, which bounds the memory.
@@ -93,11 +101,11 @@ class Search:
             waiting.append(self._round(0, survivors[group].repeat(rivals.shape[1]), rivals[group].T.flatten(), None))
             if group.stop == len(survivors) or sum(len(rows) for rows, _, _ in waiting) >= room:
                 pairs, waiting = tuple(map(torch.cat, zip(*waiting, strict=True))), []
-                for number in range(1, len(ROUGH_HALVING if self.rough else HALVING)):
+                for number in range(1, len(self.rounds)):
                     pairs = self._round(number, *pairs)
 
     def _round(self, number: int, rows: Tensor, aims: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        campaign, each = self.campaign, (ROUGH_HALVING if self.rough else HALVING)[number]
+        campaign, each = self.campaign, self.rounds[number]
         attack = GradientAttack(each.steps, Cosine(each.size), self.stages, losses.margin)
         result = campaign.attempt(
             self.stage or f"halving round {number + 1}", attack, rows, aims, start, each.draws, self.view

@@ -110,11 +110,12 @@ class GivenImages(OwnAttack):
                 f"{tuple(clean.shape[1:])}. Give them as the model sees them."
             )
         images = images.to(clean)
-        gaps = torch.cdist(images[:32].flatten(1), clean.flatten(1))
-        far = problem.region.norm.size(images[:32] - clean[:32]) > 2 * problem.region.budgets()[:32]
-        if (far & (gaps.amin(1) < gaps.diagonal() / 2)).any():
+        region, some = problem.region, slice(32)
+        nearest = clean[torch.cdist(images[some].flatten(1), clean.flatten(1)).argmin(1)]
+        own, other = (region.norm.size(images[some] - each) / region.budgets()[some] for each in (clean[some], nearest))
+        if ((own > 2) & (other < 1.01)).any():
             raise InputError(
-                f"Some images of {self.spec} are much nearer to another image of the data than to their own. Give "
+                f"Some images of {self.spec} lie within the budget of another image than their own. Give "
                 "them the data's file names, or its order."
             )
         return Outcome(images=images)

@@ -148,7 +148,7 @@ class LoadedFiles:
 
 def _load_again(folders: list[str], files: list[str]) -> None:
     sys.path[:0] = reversed(folders)
-    for file in files:
+    for file in reversed(files):  # the latest first, in case two register one name
         with suppress(Exception):  # the run may not need it, and fails with its own message if it does
             _import_file(Path(file))
 
@@ -213,6 +213,7 @@ def _import_file(path: Path) -> ModuleType:
     name = f"{PREFIX}{path.stem}_{fingerprint([path.resolve()])}"
     spec = importlib.util.spec_from_file_location(name, path.resolve())
     assert spec and isinstance(spec.loader, importlib.machinery.SourceFileLoader)
+    sys.modules.pop(name, None)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     # From the source itself: cached bytecode misses an edit that keeps the file's size and second.
     exec(spec.loader.source_to_code(path.read_bytes(), str(path.resolve())), vars(module))

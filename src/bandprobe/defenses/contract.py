@@ -31,7 +31,10 @@ class Pipeline:
     def __call__(self, images: Tensor, draws: Draws) -> Tensor:
         if self.defenses:
             inner = replace(self, defenses=self.defenses[1:], input_size=self.input_size or images.shape[-2:])
-            return self.defenses[0].classify(inner, images, draws.fork("defense", len(self.defenses)))
+            depth = sum(not each.passive for each in self.defenses)
+            return self.defenses[0].classify(
+                inner, images, draws if self.defenses[0].passive else draws.fork("defense", depth)
+            )
         if self.input_size in (None, size := images.shape[-2:]):
             return self.model(images)
         # A defence changed the size. A model that only takes one size gets that size back.
@@ -80,6 +83,7 @@ class Defense(nn.Module):
     backward: Literal["exact", "surrogate"] = "exact"
     passes: int = 1  # of the model, per image
     seed: int | None = None
+    passive = False  # it only watches, so the other defences draw as they would without it
 
     def classify(self, inner: Pipeline, images: Tensor, draws: Draws) -> Tensor:
         """Logits for the images. `inner(images, draws)` gives those of the classifier behind the defence."""

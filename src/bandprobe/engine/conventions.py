@@ -58,6 +58,8 @@ def better_convention(
     network, can_grow = model.pipeline.model.model, len(sample) != sample.data.count
     if not far_better(torch.ones_like(right), right, LEAST_GAIN, LIKELY if can_grow else CLEAR):
         return None  # too few are wrong for any to win
+    if model.random and right.float().mean() >= 0.5:
+        return None  # any gain drowns the model's own noise, and so looks like a better convention
     channels = _channels(network, model.probe.shape[1])
     conventions, tried = _candidates(network, channels), dict[Convention, Tensor | None]()
 

@@ -210,7 +210,8 @@ class Views:
                 judged(model, plain), sketch=lambda x, draws: plain(_moved(x, draws), draws)
             )
         for name, guide in guides.items():
-            self.makers[name] = functools.partial(lambda each: judged(model, each, self.costly), guide)
+            self.makers[name] = functools.partial(judged, model, guide, self.costly)
+        self.kept |= guides.keys() if self.costly else set()
 
     def _own(self) -> Oracle:
         """On the fast copy unless that loses the gradient, and behind the judge if autograd changes its scores."""
@@ -229,7 +230,7 @@ class Views:
 
     def _gradient(self, view: Callable[[], Oracle]) -> Tensor | None:
         """On the sample, if it exists, is finite and is not zero."""
-        sample = self.sample
+        sample = self.sample[:2] if self.costly else self.sample
 
         def gradient_of(oracle: Oracle, rows: slice) -> Tensor:
             images = sample.region.clean[rows].detach().requires_grad_()

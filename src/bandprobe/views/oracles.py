@@ -1,7 +1,6 @@
 """Each kind of view, as an oracle. Whatever its scores, a view gives the judge's answer, so its wins are real."""
 
 import math
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -95,12 +94,11 @@ class Source:
 class Replayed(Defense):
     """Stands in a chain of defences. All that lies behind it is run for real, recorded, and differentiated."""
 
+    passive = True
+
     def __init__(self, style: Style, source: Source, classes: int, follow: bool) -> None:
         super().__init__()
         self.style, self.source, self.classes, self.follow = style, source, classes, follow
-        self.softened = Counter[str]()
-        self.tape: Tape | None = None  # the latest, while it is being examined
-        self.examined = False
 
     def classify(self, inner: Pipeline, images: Tensor, draws: Draws) -> Tensor:
         source, passes = self.source, inner.model.passes
@@ -108,11 +106,10 @@ class Replayed(Defense):
             return inner(images, draws)
         before, tape = passes["forward"], Tape(images.detach(), self.style.shortcut)
         real, output = tape.run(lambda x: inner(x, draws))
-        self.tape = tape if self.examined else None
         sets = logit_sets(tape, self.classes)[source.ranked][source.sets] if source.sets else []
         if not (wanted := sets or ([output] if output else [])):
             return real + 0 * images.flatten(1)[:, :1].to(real)
-        results = Replay(tape, self.style, self.softened)(images, wanted)
+        results = Replay(tape, self.style)(images, wanted)
         logits = results[0].to(real)
         if sets:
             logits = combined(torch.cat([by_image(each, len(images)) for each in results]), source.by_probability)
@@ -138,15 +135,9 @@ class Replays:
         count = next((place for place, each in enumerate(chain) if each.is_opaque()), len(chain))
         self.front, self.rest = chain[:count], chain[count:]
 
-    def recorder(self, style: Style, source: Source, follow: bool = False) -> Replayed:
-        return Replayed(style, source, self.model.pipeline.model.classes or 0, follow)
-
-    def behind(self, recorder: Replayed) -> Pipeline:
-        return Pipeline(self.model.pipeline.model, (recorder, *self.rest))
-
     def view(self, style: Style, source: Source) -> Oracle:
         def pipeline(follow: bool, max_draws: int | None = None) -> Pipeline:
-            chain = (*self.front, self.recorder(style, source, follow), *self.rest)
+            chain = (*self.front, Replayed(style, source, self.model.pipeline.model.classes or 0, follow), *self.rest)
             return Pipeline(self.model.pipeline.model, chain, max_draws)
 
         own = own_view(self.model)

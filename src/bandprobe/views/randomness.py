@@ -20,6 +20,7 @@ class Behaviour:
     random: bool = False
     repeatable: bool = True  # the same seed gives the same scores
     stateful: bool = False
+    draws: bool = False  # from a global generator, though that changed none of these scores
     batch_effect: float = 0.0  # how far the others in its batch move an image's scores
     depends_on_batch: bool = False  # and whether that is far
 
@@ -34,7 +35,7 @@ def behaviour_of(scores: Scores, images: Tensor) -> Behaviour:
     if drew and any(differ(first, scores(images, seed)) for seed in range(1, 1 + max(2, REPEATS // len(images)))):
         return Behaviour(random=True)
     if len(images) == 1 or drew:
-        return Behaviour()
+        return Behaviour(draws=drew)
     own, beside_others = first[:1], scores(torch.cat([images[:1], 1 - images[1:2]]), 0)[:1]
     effect = (
         float((own - beside_others).abs().nan_to_num(0.0, 0.0, 0.0).max()) if differ(own, beside_others, 1e-3) else 0.0

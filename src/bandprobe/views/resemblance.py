@@ -53,6 +53,7 @@ def unexplained(source: Tensor, result: Tensor) -> float:
 
 
 def _fitted(source: Tensor, result: Tensor) -> Tensor:
+    source = source.to(result.device)
     return source if source.shape == result.shape else resized(source, result.shape[-2:])
 
 
@@ -75,7 +76,7 @@ def likeness(before: Tensor, after: Tensor, left_over: float = LEFT_OVER) -> str
 
 def is_pointwise(before: Tensor, after: Tensor) -> bool:
     """Whether each channel's values keep their order, as under rounding or a tone curve. The identity suits those."""
-    before, after = (each[0].flatten(1).float() for each in (before, after))
+    before, after = (each[0].flatten(1).float().cpu() for each in (before, after))
     ordered = after.gather(1, before.argsort(1))
     return bool((ordered.cummax(1).values - ordered).max() <= 0.01 * (after.max() - after.min()))
 

@@ -30,6 +30,7 @@ SIGNS = {"sign": 2.0, "sgn": 2.0, "heaviside": 1.0}  # with the height of their 
 COMPARISONS = {"gt": 1, "ge": 1, "lt": -1, "le": -1, "eq": 0}
 SELECTIONS = {"sort", "topk", "median", "kthvalue", "max", "min"}
 SQUASHINGS = {"sigmoid", "tanh", "_softmax", "softmax", "clamp", "hardtanh"}
+LAYERS = {"convolution", "_convolution", "conv2d", "linear", "addmm", "mm"}
 CASTS = {"_to_copy", "to"}
 _LOGIC: dict[str, Callable[..., Tensor]] = {"and": torch.mul, "or": lambda a, b: a + b - a * b, "not": lambda a: 1 - a}
 LOGIC = {f"{kind}_{name}": rule for name, rule in _LOGIC.items() for kind in ("logical", "bitwise")}
@@ -104,9 +105,9 @@ def is_threshold(name: str) -> bool:
 
 def assembled(before: Tensor | int, places: tuple["Geometry", ...], wanted: "Geometry", parts: list[Tensor]) -> Tensor:
     """A view of a storage, from the writes that went into it."""
-    flat = parts[0].new_zeros(before) if isinstance(before, int) else before.to(parts[0])
+    flat = parts[0].new_zeros(before) if isinstance(before, int) else before.to(parts[0], copy=True)
     for place, part in zip(places, parts, strict=True):
-        flat = flat.as_strided_scatter(part.to(flat), *place[:3])
+        flat.as_strided(*place[:3]).copy_(part)
     return flat.as_strided(*wanted[:3])
 
 

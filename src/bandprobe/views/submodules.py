@@ -25,7 +25,7 @@ class Rescaled(nn.Module):
         super().__init__()
         self.module, self.size, self.training = module, seen.shape[-2:], False
         (spread, mean), (own_spread, own_mean) = (
-            torch.std_mean(each.float(), (0, 2, 3), keepdim=True) for each in (seen, images)
+            torch.std_mean(each.float(), (0, 2, 3), keepdim=True) for each in (seen, images.to(seen.device))
         )
         rescaled = ((mean - own_mean).abs() / own_spread).max() > NORMALISED or not 0.5 < (
             spread / own_spread
@@ -36,7 +36,7 @@ class Rescaled(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         images = images if images.shape[-2:] == self.size else resized(images, self.size)
-        return scores_in(self.module(images * self.gain + self.shift), self.module)
+        return scores_in(self.module(images.to(self.gain) * self.gain + self.shift), self.module)
 
 
 @dataclass

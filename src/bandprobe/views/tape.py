@@ -68,6 +68,7 @@ class Tape(TorchDispatchMode):
         super().__init__()
         self.images, self.find_iterates = images.clone(), find_iterates
         self.steps: list[Step] = []
+        self.bridging = self.entering = False  # whether the current operation computes, and whether it is a layer
         self.bytes = 0  # of all the values, which bounds what a backward pass must keep
         self.memories: dict[StorageWeakRef, _Memory] = {}
         self.constants: dict[StorageWeakRef, list[Constant]] = defaultdict(list)
@@ -84,6 +85,7 @@ class Tape(TorchDispatchMode):
                 result = function(self.images.clone())
         finally:
             torch.backends.mha.set_fastpath_enabled(fused)
+        self.bridging = True
         with torch.no_grad():
             output = self._read(result)
         self.memories, self.constants, self.recent = {}, {}, {}
@@ -93,6 +95,8 @@ class Tape(TorchDispatchMode):
         kwargs, (name, written, random) = kwargs or {}, _about(op)
         if name in rules.UNRELATED and not written:
             return op(*args, **kwargs)
+        # A tensor that is only being moved or filled may not be whole yet.
+        self.bridging, self.entering = name not in rules.MOVES and not written, name in rules.LAYERS
         noted = tuple(map(self._read, args))
         step = Step(name, op, noted, {key: self._read(each) for key, each in kwargs.items()}, 0 in written)
         targets = [
@@ -120,7 +124,7 @@ class Tape(TorchDispatchMode):
             return [self._read(each) for each in given] if given and not isinstance(given[0], int) else given
         if not isinstance(given, Tensor):
             return given
-        return self._value_of(given) or self._bridged(given) or self._constant(given)
+        return self._value_of(given) or (self._bridged(given) if self.bridging else None) or self._constant(given)
 
     def _value_of(self, tensor: Tensor) -> Value | None:
         if (key := _storage(tensor)) is None or (memory := self.memories.get(key)) is None:
@@ -146,6 +150,10 @@ class Tape(TorchDispatchMode):
             or tensor.numel() < 2
             or not _storage(tensor)
         ):
+            return None
+        # Single images from a loop are left until they are stacked again, or go into a layer.
+        single = tensor.ndim == 3 and sorted(tensor.shape) == sorted(self.images.shape[1:])
+        if not self.entering and (single or tensor.shape[0] != len(self.images)):
             return None
         is_image = tensor.ndim == 4 and tensor.shape[:2] == self.images.shape[:2] and min(tensor.shape[2:]) > 3
         candidates = [*[self.images] * is_image, *self.recent.get(tensor.shape, ())]

@@ -42,6 +42,7 @@ class TestedModel:
     role: str = "model"
     random: bool = False
     repeatable: bool = True
+    draws_numbers: bool = False
     batch_effect: float = 0.0
     judge_draws: int = 1
     findings: list[Finding] = field(default_factory=list)
@@ -92,7 +93,7 @@ class TestedModel:
                 "state at the start of its forward pass, or to score it as a random model, assume 'random'."
             )
         self.random, self.repeatable, self.judge_draws = declared or seen.random, seen.repeatable, 1
-        self.batch_effect = seen.batch_effect
+        self.batch_effect, self.draws_numbers = seen.batch_effect, seen.draws
         if seen.depends_on_batch:
             self.findings.append(DEPENDS_ON_BATCH)
         if not self.random:
