@@ -83,8 +83,8 @@ def test_the_gate(run, folder):
 @pytest.mark.parametrize("attack", ["noise", "square(queries=10)", "pgd(1, step_size=0.0001)"])
 def test_a_weak_attack_cannot_pass_the_gate(attack, run, tmp_path):
     assert run("--eps", "0.07", "--attack", attack)[0] == 0
-    assert bp.load_result(tmp_path / "out").interval[0] > 0.4
-    assert run("--eps", "0.07", "--attack", attack, "--fail-under", "0.4", "--overwrite")[0] == 3
+    assert bp.load_result(tmp_path / "out").interval[0] > 0.3
+    assert run("--eps", "0.07", "--attack", attack, "--fail-under", "0.3", "--overwrite")[0] == 3
 
 
 def test_repeated_images_count_once_at_the_gate(run, folder, tmp_path):

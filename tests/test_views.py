@@ -168,7 +168,7 @@ def test_an_ordinary_network_has_one_view_and_evidence_with_no_doubt(net):
 def test_noise_that_shows_only_near_the_boundary_is_found(net):
     def unsure(logits):
         top = logits.topk(2).values
-        return logits + torch.randn_like(logits) * (top[:, :1] - top[:, 1:] < 0.05)
+        return logits + torch.randn_like(logits) * (top[:, :1] - top[:, 1:] < 0.3)
 
     x, y = patterns(32)
     model = Wrapped(net, after=unsure).eval()

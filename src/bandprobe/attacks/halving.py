@@ -16,7 +16,7 @@ from bandprobe.attacks.steppers import Cosine
 from bandprobe.core.rows import slices
 
 RIVALS = 9
-PAIR_VALUES = 2_000_000  # so many pixel values of pairs may be in hand at once, or else as many as the images have
+PAIR_VALUES = 2_000_000  # so many pixel values of pairs may be in hand at once, or else half as many as the images have
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Search:
         )
         count = RANDOM_RIVALS if campaign.random else RIVALS
         rivals = campaign.problem.criterion[survivors].rivals(campaign.clean_logits[survivors], count)
-        room = max(len(campaign.problem), PAIR_VALUES // campaign.problem.region.clean[0].numel())
+        room = max(len(campaign.problem) // 2, PAIR_VALUES // campaign.problem.region.clean[0].numel())
         waiting: list[tuple[Tensor, Tensor, Tensor]] = []
         # Most pairs end in the first round, so that goes a group of images at a time, which bounds the memory.
         for group in slices(len(survivors), max(1, room // rivals.shape[1])):

@@ -34,8 +34,8 @@ def evaluation_shard(run: Run, keys: Keys, batch: Batch, kept: Tensor | None) ->
     verdicts, curve = evaluation.attack()
     # Randomness may be rare, or show only near the boundary, which is where the attacked images lie.
     wary = run.model.draws_numbers or any(each.adaptive for each in run.attacks)
-    count = RECHECKED if wary else min(RECHECKED, 1 + len(batch) // 16)
-    if run.spec.model.assumed(RANDOMNESS) is None and not run.sources and run.judge.wavers(verdicts.images[:count]):
+    wary = wary and not run.sources and run.spec.model.assumed(RANDOMNESS) is None
+    if wary and run.judge.wavers(verdicts.images[evaluation.eligible][:RECHECKED]):
         evaluation = Evaluation(run.as_random(), keys, batch, kept)
         verdicts, curve = evaluation.attack()
     return evaluation.shard(verdicts, curve)

@@ -116,9 +116,8 @@ class TestedModel:
 
     def few_images(self) -> Tensor:
         """Some clean images and, as a model may behave otherwise where it is unsure, blends of them."""
-        images = self.probe[
-            : 1 + 2**13 // self.probe.shape[-2:].numel() // math.prod(each.passes for each in self.pipeline.defenses)
-        ]
+        cost = self.probe.shape[-2:].numel() * math.prod(each.passes for each in self.pipeline.defenses)
+        images = self.probe[: min(4, 1 + 2**13 // cost)]
         return torch.cat([images, (images + self.probe.roll(1, 0)[: len(images)]) / 2])
 
     def fixed_draws(self, images: Tensor) -> Draws:
