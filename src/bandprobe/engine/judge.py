@@ -69,7 +69,9 @@ class Judge:
 
     def wavers(self, images: Tensor) -> bool:
         """Whether a model that seemed deterministic gives other scores when it is asked again."""
-        return not self.model.random and bool(len(images)) and differ(*(self.model.scores(images, seed) for seed in (1, 2)))
+        if self.model.random or not len(images):
+            return False
+        return differ(self.model.scores(images, 1), self.model.scores(images, 2))
 
     def verdicts(self, crafted: Crafted, draws: Draws) -> Verdicts:
         answers, receipt = self.answers(crafted.images, draws), replace(crafted, images=torch.empty(0), points=None)

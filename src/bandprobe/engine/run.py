@@ -163,8 +163,8 @@ class Run:
         threat = Threat(self.threat.eps, self.threat.norm)
         sample = replace(self.sample(threat), oracle=Oracle(model.pipeline, model.limit))
         sample = replace(sample, criterion=replace(sample.criterion, targeted=bool(self.targets.kind)))
-        twins = self.tested_sources([spec.surrogate]) if spec.surrogate else []
-        views = self.session.once(("views", model), lambda: Views(model, sample, twins))
+        twin = self.tested_sources([spec.surrogate])[0] if spec.surrogate else None
+        views = self.session.once(("views", model), lambda: Views(model, sample, twin))
         if role not in self.decisions.views:
             needless = role != "detector" and not any(each.uses_gradients for each in self.attacks)
             assumed = "exact-gradients" if needless else spec.assumed(GRADIENTS)

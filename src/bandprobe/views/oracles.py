@@ -1,14 +1,16 @@
 """Each kind of view, as an oracle. Whatever its scores, a view gives the judge's answer, so its wins are real."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bandprobe.attacks.problem import Oracle
-from bandprobe.core.batching import BatchLimit
 from bandprobe.core.randomness import Draws
 from bandprobe.core.rows import straight_through
 from bandprobe.defenses.contract import Defense, Pipeline, Preprocessor
@@ -23,6 +25,7 @@ from bandprobe.views.tested import TestedModel
 # Draws of a random model per gradient (EOT), unless a defence already averages that many itself.
 GRADIENT_DRAWS, SKETCH_DRAWS = 8, 4
 LEAD = 0.01  # by how much the judge's answer is made to lead in a view that disagrees, in spreads of its logits
+MAX_ZOOM = 0.15
 Classify = Callable[[Tensor, Draws], Tensor]
 
 
@@ -53,15 +56,15 @@ def own_view(model: TestedModel, defenses: tuple[Defense, ...] | None = None, fa
     )
 
 
-def judged(model: TestedModel, guide: Classify, costly: bool = False) -> Oracle:
+def judged(model: TestedModel, scores: Classify, costly: bool = False) -> Oracle:
     """Any function from images to logits, as a view of the model. If the model is `costly`, searches go without it."""
 
     def classify(images: Tensor, draws: Draws) -> Tensor:
         with torch.no_grad():
             real = model.pipeline(images.detach(), draws)
-        return following(guide(images, draws), real)
+        return following(scores(images, draws), real)
 
-    return replace(own_view(model), classify=classify, guide=guide, sketch=guide if costly else None, exact=False)
+    return replace(own_view(model), classify=classify, guide=scores, sketch=scores if costly else None, exact=False)
 
 
 def following(logits: Tensor, real: Tensor) -> Tensor:
@@ -121,28 +124,47 @@ class Replayed(Defense):
         return following(logits, real) if self.follow else logits
 
 
-@dataclass
-class Replays:
-    """Makes the replayed views of a model. The declared defences in front keep their own gradients."""
+def declared_front(model: TestedModel) -> tuple[Defense, ...]:
+    """The defences in front whose gradients are vouched for. They keep those in every view."""
+    return tuple(itertools.takewhile(lambda each: not each.is_opaque(), model.pipeline.defenses))
 
-    model: TestedModel
-    limit: BatchLimit
-    front: tuple[Defense, ...] = field(init=False)
-    rest: tuple[Defense, ...] = field(init=False)
 
-    def __post_init__(self) -> None:
-        chain = self.model.pipeline.defenses
-        count = next((place for place, each in enumerate(chain) if each.is_opaque()), len(chain))
-        self.front, self.rest = chain[:count], chain[count:]
+def replayed(model: TestedModel, style: Style, source: Source) -> Oracle:
+    front, network = declared_front(model), model.pipeline.model
 
-    def view(self, style: Style, source: Source) -> Oracle:
-        def pipeline(follow: bool, max_draws: int | None = None) -> Pipeline:
-            chain = (*self.front, Replayed(style, source, self.model.pipeline.model.classes or 0, follow), *self.rest)
-            return Pipeline(self.model.pipeline.model, chain, max_draws)
+    def pipeline(follow: bool, max_draws: int | None = None) -> Pipeline:
+        recorder = Replayed(style, source, network.classes or 0, follow)
+        return Pipeline(network, (*front, recorder, *model.pipeline.defenses[len(front) :]), max_draws)
 
-        own = own_view(self.model)
-        # Behind a defence that combines several answers, the judge's is known only from a pass of its own.
-        if all(isinstance(each, Preprocessor) and each.passes == 1 for each in self.front):
-            return replace(own, classify=pipeline(True), guide=pipeline(False), limit=self.limit, exact=False)
-        sketch = pipeline(False, SKETCH_DRAWS) if own.sketch else None
-        return replace(judged(self.model, pipeline(False)), sketch=sketch, limit=self.limit)
+    own = own_view(model)
+    if all(isinstance(each, Preprocessor) and each.passes == 1 for each in front):
+        return replace(own, classify=pipeline(True), guide=pipeline(False))
+    # Behind a defence that combines several answers, the judge's is known only from a pass of its own.
+    return replace(judged(model, pipeline(False)), sketch=pipeline(False, SKETCH_DRAWS) if own.sketch else None)
+
+
+def guide(part: TestedModel) -> Classify:
+    """Another classifier, whose fast copy is made only if it is used."""
+    view = functools.cache(lambda: own_view(part))
+    return lambda images, draws: (view().sketch or view().classify)(images, draws)
+
+
+def ensemble(members: list[Classify]) -> Classify:
+    def classify(images: Tensor, draws: Draws) -> Tensor:
+        logits = [each(images, draws) for each in members]
+        width = min(each.shape[1] for each in logits)
+        return combined(torch.stack([each[:, :width] for each in logits]), by_probability=True)
+
+    return classify
+
+
+def moved(inner: Classify) -> Classify:
+    """For an opaque step that moves pixels: what survives random crops and paddings will likely survive that too."""
+
+    def classify(images: Tensor, draws: Draws) -> Tensor:
+        zoom, down, right = (MAX_ZOOM * (2 * draws.fork("moved").uniform(3) - 1)).unbind(1)
+        entries = torch.stack([1 + zoom, 0 * zoom, right, 0 * zoom, 1 + zoom, down], 1)
+        grid = F.affine_grid(entries.view(-1, 2, 3).to(images), list(images.shape), False)
+        return inner(F.grid_sample(images, grid, padding_mode="reflection", align_corners=False), draws)
+
+    return classify

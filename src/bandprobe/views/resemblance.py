@@ -64,14 +64,14 @@ def _centred(values: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def likeness(before: Tensor, after: Tensor, left_over: float = LEFT_OVER) -> str | None:
-    """The spec of the known step that comes nearest to turning `before` into `after`, if any comes near."""
+def likeness(before: Tensor, after: Tensor) -> tuple[str, float]:
+    """The known step nearest to turning `before` into `after`, and the share of the change that it misses."""
     before, after = (each[..., :CORNER, :CORNER].float().cpu() / pixel_scale(each) for each in (before, after))
     # Codecs differ most in how they treat colour, while brightness carries most of the gradient.
     wanted = _brightness(after)
     left = {spec: unexplained(_brightness(known_step(spec)(before)), wanted) for spec in KNOWN}
     nearest = min(KNOWN, key=left.__getitem__)
-    return nearest if left[nearest] < left_over * unexplained(_brightness(before), wanted) else None
+    return nearest, left[nearest] / (unexplained(_brightness(before), wanted) + 1e-12)
 
 
 def is_pointwise(before: Tensor, after: Tensor) -> bool:

@@ -99,6 +99,13 @@ def needs_real(step: "Step", outputs: list[Any]) -> bool:
     return step.name in SIGNS or step.name.startswith("quantized::") or getattr(outputs[0], "is_quantized", False)
 
 
+def may_be_hard(step: "Step") -> bool:
+    name = step.name
+    discrete = any(each and not each.floating for each in step.outputs)
+    rounds = name in (*ROUNDINGS, "floor_divide", "remainder", "fmod", "frac") or bool(step.kwargs.get("rounding_mode"))
+    return step.kept or discrete or rounds or name in SELECTIONS or name in SQUASHINGS
+
+
 def is_threshold(name: str) -> bool:
     return name in SIGNS or name in COMPARISONS
 

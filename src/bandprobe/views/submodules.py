@@ -1,7 +1,8 @@
 """The classifiers inside a model: each submodule that maps images to logits."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -47,10 +48,13 @@ class Call:
     rows: int
 
 
-def classifiers_in(
-    call: Callable[[Tensor], Tensor], root: object, images: Tensor, classes: int
-) -> dict[str, nn.Module]:
-    """By name, each one on raw images. A part that does all the work of a larger one is left out."""
+@contextmanager
+def watching_submodules(root: object, images: Tensor, classes: int) -> Iterator[dict[str, nn.Module]]:
+    """Yields a dict that ends up with each classifier that was called inside, by name and ready for raw images.
+
+    A part that does all the work of a larger one is left out.
+    """
+    found: dict[str, nn.Module] = {}
     calls: dict[nn.Module, Call] = {}
     thread = threading.get_ident()
 
@@ -63,9 +67,8 @@ def classifiers_in(
             calls.setdefault(module, Call(module, seen.detach().clone(), scores.detach().clone(), 0)).rows += len(seen)
 
     with nn.modules.module.register_module_forward_hook(note):
-        call(images)
+        yield found
     names = {module: name for name, module in root.named_modules()} if isinstance(root, nn.Module) else {}
-    found: dict[str, nn.Module] = {}
     kept: list[Call] = []
     for each in reversed(calls.values()):  # a module's call ends after those of its parts
         inside = [other for other in kept if any(part is each.module for part in other.module.modules())]
@@ -79,7 +82,6 @@ def classifiers_in(
         if not same_work and each.module is not root and len(found) < MAX_CLASSIFIERS:
             name = (names.get(each.module) or f"{type(each.module).__name__} {len(found) + 1}").removeprefix("network.")
             found[name] = Rescaled(each.module, images, each.images)
-    return found
 
 
 def _only_rescales(outer: Tensor, inner: Tensor) -> bool:
