@@ -140,3 +140,26 @@ def test_named_data_sets_take_their_split(monkeypatch):
     assert [len(bp.load_data(name)) for name in ("cifar10", "CIFAR10:train")] == [3, 4]
     with pytest.raises(bp.InputError, match="Did you mean 'cifar10'"):
         bp.load_data("cifar-10")
+
+
+def test_joined_data_sets_keep_their_class_names(net, tmp_path):
+    def part(*names):
+        dataset = torch.utils.data.TensorDataset(torch.zeros(2, 3, 12, 12), torch.tensor([0, 1]))
+        dataset.class_to_idx = {name: index for index, name in enumerate(names)}
+        return dataset
+
+    assert bp.load_data(part("cat", "yak") + part("cat", "yak")).class_names == ("cat", "yak")
+    with pytest.raises(bp.InputError, match="both 'dog' and 'yak'"):
+        bp.load_data(part("cat", "yak") + part("cat", "dog"))
+
+
+def test_class_names_stored_as_bytes(tmp_path):
+    np.savez(tmp_path / "d.npz", x=np.zeros((2, 3, 8, 8)), y=[0, 1], classes=[b"yak", "éland".encode()])
+    assert bp.load_data(tmp_path / "d.npz").class_names == ("yak", "éland")
+
+
+def test_a_name_under_an_unknown_key_may_be_a_label():
+    item = {"image": torch.zeros(3, 8, 8), "path": "a/b", "caption": "A yak."}
+    assert bp.load_data([item] * 3).peek(1).labels is None
+    with pytest.raises(bp.InputError, match=r"'species'.* may hold the labels"):
+        bp.load_data([item | {"species": "yak"}] * 3).peek(1)

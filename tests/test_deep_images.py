@@ -173,3 +173,13 @@ def test_floats_that_were_bytes_have_their_grid(data):
     for images, levels in ((x, 255), (x * 0.99, 65535)):
         pairs = list(zip(images, y, strict=True))
         assert [bp.load_data(form).levels for form in ((images, y), pairs, iter(pairs))] == [levels] * 3
+
+
+@pytest.mark.parametrize("bits", [12, 16])
+def test_a_tiff_whose_lowest_value_is_white(bits, tmp_path):
+    white = 2**bits - 1
+    shown = np.linspace(0, white, 64).astype(np.uint16).reshape(8, 8)
+    tifffile.imwrite(tmp_path / "a.tif", white - shown, photometric="miniswhite")
+    Image.fromarray(white - shown).save(tmp_path / "b.tif", compression="tiff_lzw", tiffinfo={262: 0})
+    images = bp.load_data(tmp_path, range=(0, white)).peek(2).images
+    assert torch.allclose(images, torch.from_numpy(shown / white).float(), atol=1e-6)

@@ -156,3 +156,42 @@ def test_kaggles_imagenet_layout(place, tmp_path):
 def test_the_neurips_table_works_as_it_is(real_data):
     batch = bp.load_data(real_data / "nips2017/dev_dataset.csv", limit=2).peek(2)
     assert (batch.labels.tolist(), batch.targets.tolist()) == ([305, 883], [778, 377])
+
+
+@pytest.mark.parametrize("text", ["0,1\n000.png,2\n001.png,0\n", ",0,1\n0,000.png,2\n1,001.png,0\n"])
+def test_the_column_numbers_of_pandas_are_no_row(text, tmp_path):
+    for index, image in enumerate(patterns(2)[0]):
+        picture(image).save(tmp_path / f"00{index}.png")
+    (tmp_path / "labels.csv").write_text(text)
+    assert bp.load_data(tmp_path).all_labels().tolist() == [2, 0]
+
+
+@pytest.mark.parametrize(
+    ("column", "train", "test"), [("split", "Train", "test"), ("is_valid", False, True), ("is_training_image", 1, 0)]
+)
+def test_a_column_of_splits_keeps_training_images_out_of_an_evaluation(column, train, test, load, tmp_path):
+    assert load(f"file,label,{column}\n007.png,2,{train}\n1e5.png,0,{test}\n").labels.tolist() == [0]
+    for path in (tmp_path, tmp_path / "labels.csv"):
+        training = bp.load_data(path, split="train")
+        assert training.all_labels().tolist() == bp.load_data(training.name).all_labels().tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("img/gt.json", '{"007.png": 2, "1e5.png": 0}'),
+        ("img/val_map.txt", "007.png 2\n1e5.png 0\n"),
+        ("img.csv", "id,label\n007,2\n1e5,0\n"),
+        ("img.lst", "0\t2.000000\t007.png\n1\t0.000000\t1e5.png\n"),
+    ],
+)
+def test_labels_in_a_file_of_any_name_do_not_pass_for_none(name, text, load, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(bp.InputError, match="may hold their labels"):
+        bp.load_data(tmp_path / "img")
+    if not name.endswith(".json"):
+        assert bp.load_data(tmp_path / name).all_labels().tolist() == [2, 0]
+
+
+def test_a_column_that_only_mentions_a_train_is_no_split(load):
+    assert load("file,label,type\n007.png,2,train\n1e5.png,0,bus\n").labels.tolist() == [2, 0]

@@ -15,6 +15,7 @@ from bandprobe.data.ranges import BYTE_LEVELS, FINEST_LEVELS, Range
 # The PNG text key under which a saved image states its own value for white.
 LEVELS = "bandprobe-levels"
 _LUMA = np.array([0.299, 0.587, 0.114])
+_WHITE_IS_ZERO = tifffile.PHOTOMETRIC.MINISWHITE
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Deep:
     alpha: np.ndarray | None = None  # HW1 in [0, 1]
     stated: Range | None = None  # the range, if the file gives one
     prepared: bool = False
+    inverted: bool = False  # the lowest value is white, as in many X-rays and scans
 
     def natural_range(self) -> Range:
         """The range that its type usually has. Wide integers are also what `astype(int)` makes of bytes."""
@@ -35,6 +37,7 @@ class Deep:
     def scaled(self, span: Range, channels: int) -> np.ndarray:
         """HWC in [0, 1], with transparency over white unless the model takes an alpha channel."""
         pixels = np.clip((self.values.astype(np.float64) - span[0]) / (span[1] - span[0]), 0, 1)
+        pixels = 1 - pixels if self.inverted else pixels
         if pixels.shape[2] == channels and self.alpha is None:
             return pixels
         pixels = pixels[..., :3] if pixels.shape[2] > 2 else pixels[..., :1]
@@ -68,11 +71,13 @@ def from_pillow(image: Image.Image, source: Path | bytes | None) -> Deep | None:
         values = values.astype(np.uint16)
     if LEVELS in image.info:
         return Deep(values, None, (0, max(1, int(image.info[LEVELS]))), prepared=True)
-    return Deep(values, _keyed(values, image.info.get("transparency")))
+    # Pillow inverts only images of up to 8 bits.
+    inverted = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
+    return Deep(values, _keyed(values, image.info.get("transparency")), inverted=inverted)
 
 
 def is_deep_tiff(page: tifffile.TiffPage) -> bool:
-    kinds = (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
+    kinds = (tifffile.PHOTOMETRIC.MINISBLACK, _WHITE_IS_ZERO, tifffile.PHOTOMETRIC.RGB)
     return page.photometric in kinds and page.dtype is not None and (page.dtype.itemsize > 1 or page.dtype.kind == "i")
 
 
@@ -88,10 +93,11 @@ def from_tiff(page: tifffile.TiffPage, name: str) -> Deep | None:
     values = page.asarray()
     values = np.moveaxis(values, page.axes.index("S"), -1) if "S" in page.axes else values[..., None]
     values = _upright(values, page.tags.valueof("Orientation"))
+    inverted = page.photometric == _WHITE_IS_ZERO
     if page.extrasamples and page.extrasamples[-1] != tifffile.EXTRASAMPLE.UNSPECIFIED:
         opaque = 1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max
-        return Deep(values[..., :-1], np.clip(values[..., -1:] / opaque, 0, 1))
-    return Deep(values)
+        return Deep(values[..., :-1], np.clip(values[..., -1:] / opaque, 0, 1), inverted=inverted)
+    return Deep(values, inverted=inverted)
 
 
 def as_file(source: Path | bytes) -> Path | io.BytesIO:

@@ -11,18 +11,19 @@ import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Subset
 
 from bandprobe.core.errors import InputError, quoted, suggest
 from bandprobe.data.arrays import as_floats, as_images, as_labels, as_tensor, grid_of, on_canvas
 from bandprobe.data.layouts import COLUMN_OPTION
-from bandprobe.data.pictures import Framing
+from bandprobe.data.pictures import EXTENSIONS, Framing
 from bandprobe.data.ranges import levels_of
 
 IMAGE_KEYS = ("pixel_values", "image", "images", "img", "x")
-_LABEL_KEYS = ("label", "labels", "y", "target", "fine_label")
+_LABEL_KEYS = ("label", "labels", "y", "target", "fine_label", "cls")
 _LIKE_A_LABEL = re.compile(r"label|class|categor|target", re.IGNORECASE)
 _NO_LABEL = re.compile(r"(^|_)(id|idx|index|width|height|size|mask)s?$", re.IGNORECASE)
+_NO_NAME = re.compile(r"path|file|ur[li]|key|hash|caption|text|prompt|^(im(g|age)_?)?names?$", re.IGNORECASE)
 
 Pair = tuple[Tensor, Tensor | None]
 
@@ -103,11 +104,18 @@ def _check_unlabelled(item: Mapping[Any, Any]) -> None:
             return value.ndim <= 1 and not value.is_floating_point()
         return isinstance(value, Integral)
 
+    def named(key: str, value: Any) -> bool:
+        value = value[0] if isinstance(value, list | tuple) and value else value
+        return isinstance(value, str) and not _NO_NAME.search(key) and not value.lower().endswith(EXTENSIONS)
+
     keys = [
         key
         for key, value in item.items()
         if key not in IMAGE_KEYS
-        and (_LIKE_A_LABEL.search(str(key)) or (whole(value) and not _NO_LABEL.search(str(key))))
+        and (
+            _LIKE_A_LABEL.search(str(key))
+            or ((whole(value) or named(str(key), value)) and not _NO_LABEL.search(str(key)))
+        )
     ]
     if keys:
         raise InputError(
@@ -117,10 +125,12 @@ def _check_unlabelled(item: Mapping[Any, Any]) -> None:
 
 
 def classes_of(dataset: Any, key: str | None) -> tuple[str | None, tuple[str, ...] | None]:
-    """The key of the labels if the data set declares it, and its class names, also behind a DataLoader or a Subset."""
+    """The key of the labels if the data set declares it, and its class names, also behind PyTorch's wrappers."""
     outer = dataset
     while isinstance(dataset, DataLoader | Subset):
         dataset = dataset.dataset
+    if isinstance(dataset, ConcatDataset | ChainDataset):
+        return _shared_classes([classes_of(part, key) for part in dataset.datasets], key)
     if isinstance(features := getattr(dataset, "features", None), Mapping):  # Hugging Face's
         named = {name: each.names for name, each in features.items() if getattr(each, "names", None)}
         if key is None and label_key(features, None) is None and len(named) == 1:
@@ -133,6 +143,23 @@ def classes_of(dataset: Any, key: str | None) -> tuple[str | None, tuple[str, ..
     if not isinstance(indices, dict) or getattr(dataset, "target_transform", None) is not None:
         return key, None
     return key, tuple(map(str, indices)) if list(indices.values()) == list(range(len(indices))) else None
+
+
+def _shared_classes(
+    parts: list[tuple[str | None, tuple[str, ...] | None]], key: str | None
+) -> tuple[str | None, tuple[str, ...] | None]:
+    """Each part of a joined data set numbers its own classes, so one that lacks a class gives others wrong numbers."""
+    lists = [names for _, names in parts if names]
+    if not lists or len(lists) < len(parts):
+        return key, None
+    longest = max(lists, key=len)
+    for names in lists:
+        if clash := next(((a, b) for a, b in zip(names, longest, strict=False) if a != b), None):
+            raise InputError(
+                f"The joined data sets number their classes differently: one label means both {quoted(clash[0])} and "
+                f"{quoted(clash[1])}. Evaluate each alone, or give all the same classes."
+            )
+    return key, longest
 
 
 def joined(pairs: list[Pair]) -> Pair:

@@ -65,6 +65,7 @@ def is_on(cell: str) -> bool | None:
 
 def find_layout(path: Path, readings: dict[str, Reading], finder: Finder, label_column: str | None) -> Layout:
     """By a header if any reading has one, and else by where the rows name images."""
+    readings = {name: functools.partial(_without_column_numbers, reading) for name, reading in readings.items()}
     heads = {name: list(itertools.islice(reading(), _ROWS_SEEN)) for name, reading in readings.items()}
 
     def first(layouts: dict[str, Layout | None]) -> Layout | None:
@@ -99,6 +100,16 @@ def find_layout(path: Path, readings: dict[str, Reading], finder: Finder, label_
         f"{path} has no header that names a file column and a label column, and its rows name no image beside it; it "
         f"starts with {quoted(','.join(head[0][1]) if head else '')}. Call those two columns file and label."
     )
+
+
+def _without_column_numbers(reading: Reading) -> Iterator[Row]:
+    """pandas heads unnamed columns 0, 1 and so on, which would read as the image 0 with the label 1."""
+    rows = reading()
+    start = list(itertools.islice(rows, 2))
+    if len(start) == 2 and any(cell.lower().endswith(EXTENSIONS) for cell in start[1][1]):
+        titles = list(filter(None, start[0][1]))
+        start = start[1:] if titles == list(map(str, range(len(titles)))) else start
+    return itertools.chain(start, rows)
 
 
 def _headed(reading: Reading, head: list[Row], label_column: str | None) -> Layout | None:

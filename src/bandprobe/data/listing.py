@@ -8,6 +8,7 @@ from typing import Any
 
 from bandprobe.core.errors import InputError
 from bandprobe.data.pictures import EXTENSIONS
+from bandprobe.data.sheets import TABLE_SUFFIXES
 from bandprobe.data.splits import SPLITS
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
@@ -43,6 +44,7 @@ class Listing:
     by_index: bool = False  # the labels are class indices, even if the model's class names are numbers too
     notes: list[str] = field(default_factory=list)
     columns: list[str] | None = None  # the classes of a one-hot table, in its order
+    split: str | None = None  # that was chosen, of a table with several
 
 
 def visible(name: str) -> bool:
@@ -64,7 +66,10 @@ def list_folder(root: Path, paths: list[Path], others: list[Path]) -> Listing:
         )
     folders = sorted(entry.name for entry in root.iterdir() if entry.is_dir() and visible(entry.name))
     if {folder.lower() for folder in folders} <= set(SPLITS):
-        raise InputError(f"{root} holds the splits {folders}, not classes. Give one of those folders.")
+        # A split's folder alone would pass for unlabelled images.
+        tables = [path.name for path in others if path.parent == root and path.suffix.lower() in TABLE_SUFFIXES]
+        remedy = f"Give the table that labels the images, if it is among {tables}, or else" if tables else "Give"
+        raise InputError(f"{root} holds the splits {folders}, not classes. {remedy} one of those folders.")
     return Listing(paths, names, [name.partition("/")[0] for name in names], folders=folders, notes=notes)
 
 

@@ -52,6 +52,8 @@ def check_range(classes: Tensor | None, count: int, what: str = "labels") -> Non
     if lowest >= 1 and highest == count:
         remedy = "If they count from 1, subtract 1: --first-label 1 (first_label=1 in load_data). "
         remedy += f"If {count} stands for class 0, as in SVHN, write 0 for it instead."
+    elif lowest == highest == -1:
+        remedy = "Published test splits hide their labels that way. Give a split that has them, as in DATA:validation."
     elif lowest == -1 and highest < count - 1:
         remedy = "If they count from 0, leave out --first-label. If -1 marks unlabelled images, leave those out."
     raise InputError(
@@ -79,7 +81,7 @@ def check_apart(data: Data, out: PathLike | None) -> None:
     """Results must not land among the images, where they would be read as data, nor replace them."""
     if out is None or not isinstance(data, FileData):
         return
-    folder, source = user_path(out).resolve(), user_path(data.name).resolve()
+    folder, source = user_path(out).resolve(), user_path(data.name.removesuffix(f":{data.listing.split}")).resolve()
     if source.is_relative_to(folder / "adversarial") or (source.is_dir() and folder.is_relative_to(source)):
         raise InputError(f"The data {data.name} and the results in {out} would share a folder. Choose another --out.")
 

@@ -82,21 +82,24 @@ def _open_path(name: str, path: Path, reader: ItemReader, first_label: int | Non
     if not images and (npy := [each for each in others if each.suffix.lower() == ".npy" and each.parent == path]):
         files, chosen = npy_in(path, npy, split)
         return _from_npy(split_name(name, chosen) if chosen else name, files, span)
-    if isinstance(split, Split) and suffix != ".xlsx":
-        raise InputError(f"{name} has no splits to choose from with :{split}. Give the part's own file or folder.")
+    no_splits = InputError(f"{name} has no splits to choose from with :{split}. Give the part's own file or folder.")
     if suffix == ".npy":
+        if isinstance(split, Split):
+            raise no_splits
         return _from_npy(name, npy_pair(path), span)
     if path.is_dir():
-        listing = read_folder(path, images, others, reader.label_key)
+        listing = read_folder(path, images, others, reader.label_key, split)
     elif suffix in TABLE_SUFFIXES:
-        listing = read_table(path, reader.label_key, split if isinstance(split, Split) else None)
+        listing = read_table(path, reader.label_key, split)
     elif suffix in EXTENSIONS:
         listing = Listing([path], [path.name])
     else:
         raise InputError(
             f"Cannot read data from a {suffix or 'bare'} file. Give a folder, a CSV, an .xlsx, an .npz or a .parquet."
         )
-    return FileData(name, listing, reader.framing, first_label)
+    if isinstance(split, Split) and listing.split is None and suffix not in TABLE_SUFFIXES:
+        raise no_splits
+    return FileData(split_name(name, listing.split) if listing.split else name, listing, reader.framing, first_label)
 
 
 def _from_npy(name: str, files: Mapping[str, Path], span: Range | None) -> ArrayData:
@@ -107,7 +110,9 @@ def _from_npy(name: str, files: Mapping[str, Path], span: Range | None) -> Array
 
 def _from_arrays(name: str, arrays: Mapping[str, np.ndarray], span: Range | None) -> ArrayData:
     data = ArrayData(arrays["images"], arrays.get("labels"), arrays.get("targets"), name, span)
-    data.class_names = tuple(map(str, arrays["classes"].ravel())) if "classes" in arrays else None
+    if (names := arrays.get("classes")) is not None:
+        names = np.char.decode(names, "utf-8", "replace") if names.dtype.kind == "S" else names  # as HDF5 gives them
+        data.class_names = tuple(map(str, names.ravel()))
     return data
 
 

@@ -12,7 +12,7 @@ from bandprobe.core.errors import InputError, brief
 from bandprobe.data.archives import check_unpacked
 from bandprobe.data.pictures import EXTENSIONS
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".jsonl")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".xlsx", ".jsonl")
 Row = tuple[int, list[str]]  # the line number, and the cells
 Reading = Callable[[], Iterator[Row]]  # starts again at each call
 

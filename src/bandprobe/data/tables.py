@@ -2,29 +2,39 @@
 
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from bandprobe.core.errors import InputError, quoted, suggest
 from bandprobe.data.finder import Finder
 from bandprobe.data.layouts import COLUMN_OPTION, Layout, find_layout, is_on
 from bandprobe.data.listing import Listing, RelativePaths, visible, walk
-from bandprobe.data.sheets import readings
+from bandprobe.data.sheets import Row, readings
+from bandprobe.data.splits import SPLITS, Split, choose_split
+
+_SPLIT_COLUMN = re.compile(r"split|set$|partition|phase|stage|usage|fold$|group|mode|type|traintest")
+_SPLIT_FLAG = re.compile(rf"is({'|'.join(SPLITS)})(set|image|img)?")
 
 
-def read_table(path: Path, label_column: str | None = None, sheet: str | None = None) -> Listing:
+def read_table(path: Path, label_column: str | None = None, split: str | None = None) -> Listing:
+    """The rows of `split`, or all if it is None. A split that the user named may also be a workbook's sheet."""
     ways, finder = readings(path), Finder(path)
-    if sheet is not None:
-        if sheet not in ways:
-            raise InputError(f"{path} has no sheet {quoted(str(sheet))}. {suggest(sheet, ways)}")
-        ways = {sheet: ways[sheet]}
+    sheets = list(ways) if path.suffix.lower() == ".xlsx" else []
+    if isinstance(split, Split) and split in sheets:
+        ways, split = {split: ways[split]}, None
+    elif isinstance(split, Split) and len(sheets) > 1 and split.lower() not in SPLITS:
+        raise _no_part(path, split, sheets)
     layout = find_layout(path, ways, finder, label_column)
+    rows, chosen = _of_split(path, layout, split)
+    if isinstance(split, Split) and chosen is None:
+        raise _no_part(path, split, sheets)
     if layout.file is None:
-        return _labels_alone(path, [_cell(path, *row, layout.label, "label") for row in layout.rows()])
+        return _labels_alone(path, [_cell(path, *row, layout.label, "label") for row in rows])
     columns = layout.columns()
     boxes = layout.label is not None and columns[layout.label : layout.label + 1] == ["predictionstring"]
     names: list[str] = []
     found, labels, targets = [], [], []
-    for line, cells in layout.rows():
+    for line, cells in rows:
         name = _cell(path, line, cells, layout.file, "file name").replace("\\", "/")
         if not names and not finder.matches(name):
             finder.look_deeper()
@@ -42,7 +52,7 @@ def read_table(path: Path, label_column: str | None = None, sheet: str | None = 
     del finder, ways
 
     notes = layout.notes + _check_repeats(path, found, labels or [""] * len(found))
-    listing = Listing(RelativePaths(path.parent, found), names, notes=notes)
+    listing = Listing(RelativePaths(path.parent, found), names, notes=notes, split=chosen)
     if not labels:
         return _labelled_by_folder(listing, path.parent, found)
     listing.labels, listing.targets = labels, targets if targets and all(targets) else None
@@ -50,6 +60,32 @@ def read_table(path: Path, label_column: str | None = None, sheet: str | None = 
     listing.counts_from_one = {"imageid", "truelabel", "targetclass"} <= set(columns)  # the NeurIPS 2017 table
     listing.by_index = layout.label is not None and columns[layout.label : layout.label + 1] == ["classindex"]
     return listing
+
+
+def _no_part(path: Path, name: str, sheets: list[str]) -> InputError:
+    if sheets:
+        return InputError(f"{path} has no sheet {quoted(str(name))}. {suggest(name, sheets)}")
+    return InputError(f"{path} has no splits to choose from with :{name}. Give the part's own file or folder.")
+
+
+def _of_split(path: Path, layout: Layout, wanted: str | None) -> tuple[Iterator[Row], str | None]:
+    """The rows of one split and its name, if a column tells training images from test images."""
+    for place, title in enumerate(layout.columns() if wanted else ()):
+        flag = _SPLIT_FLAG.fullmatch(title)
+        if place in (layout.file, layout.label) or not (flag or _SPLIT_COLUMN.search(title)):
+            continue
+        parts = {cell: cell.lower() for cell in {"".join(cells[place : place + 1]) for _, cells in layout.rows()}}
+        if flag and all(is_on(cell) is not None for cell in parts):
+            other = "test" if flag[1].startswith("train") else "train"
+            parts = {cell: flag[1] if is_on(cell) else other for cell in parts}
+        present = set(filter(None, parts.values()))
+        # A lone `train` among cars and buses, or `valid` beside `invalid`, is no split.
+        if wanted and present and (present <= set(SPLITS) or len(present.intersection(SPLITS)) > 1):
+            chosen = choose_split(wanted, present, str(path))
+            if len(present) > 1 and not isinstance(wanted, Split):
+                layout.notes.append(f"Of the splits {sorted(present)} in {path.name}, only {chosen!r} was used.")
+            return (row for row in layout.rows() if parts["".join(row[1][place : place + 1])] == chosen), chosen
+    return layout.rows(), None
 
 
 def _cell(path: Path, line: int, cells: list[str], column: int | None, what: str) -> str:
