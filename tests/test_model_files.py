@@ -1,6 +1,8 @@
 import argparse
 import json
 import os
+from collections import defaultdict
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -142,3 +144,19 @@ def test_a_weight_file_cannot_name_code_to_run(tmp_path):
     with pytest.raises(bp.InputError):
         bp.load_model(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "packed",
+    [
+        lambda state, other: [state, {"rate": 0.1}, 3],
+        lambda state, other: {"module": state, "optimizer": {"state": {0: {"exp_avg": torch.ones(2)}}}},
+        lambda state, other: {"model": {"depth": 3}, "run": {"params": state, "params_ema": other}},
+        lambda state, other: {"n_averaged": torch.tensor(3)} | {f"module.{k}": v for k, v in state.items()},
+        lambda state, other: {"model": state, "at": datetime.now(UTC), "history": defaultdict(list, loss=[1.0])},
+    ],
+)
+def test_weights_are_found_wherever_a_script_put_them(packed, net, data, tmp_path):
+    other = {key: value * 0 for key, value in net.state_dict().items()}
+    torch.save(packed(net.state_dict(), other), tmp_path / "w.pt")
+    assert torch.equal(bp.load_model(UNTRAINED, weights=tmp_path / "w.pt").eval()(data[0]), net(data[0]))

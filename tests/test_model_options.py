@@ -186,3 +186,21 @@ def test_the_advice_for_a_failing_model_works_when_followed(normalised):
     figure(net, torch.rand(8, 3, 20, 20), size=32)
     said = advice(loaded(lambda images: {}["lost"]), x[:2])
     assert "KeyError: 'lost'" in said and "--" not in said
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("0 yak\n1 sea lion\n2 cat\n3 dog\n", ("yak", "sea lion", "cat", "dog")),
+        ("id,name\n2,sea lion\n1,yak\n3,cat\n4,dog\n", ("yak", "sea lion", "cat", "dog")),
+        ("yak,sea lion,cat,dog\n", ("yak", "sea lion", "cat", "dog")),
+        ("1 star\n2 stars\n3 stars\n4 stars", ("1 star", "2 stars", "3 stars", "4 stars")),
+    ],
+)
+def test_class_files_that_number_their_names(text, names, net, tmp_path):
+    (tmp_path / "labels.txt").write_text(text)
+    assert bp.load_model(net, classes=tmp_path / "labels.txt").info.class_names == names
+
+
+def test_statistics_may_be_written_as_the_messages_write_them(net):
+    assert bp.load_model(net, mean="0.5,0.25,0.75", std="0.5").mean.flatten().tolist() == [0.5, 0.25, 0.75]

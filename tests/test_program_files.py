@@ -243,3 +243,37 @@ def test_an_export_in_training_mode_is_refused(tmp_path):
     torch.export.save(torch.export.export(net, (X[:2],)), tmp_path / "m.pt2")
     with pytest.raises(bp.InputError, match="training mode"):
         bp.load_model(tmp_path / "m.pt2")
+
+
+class Ending(nn.Module):
+    def __init__(self, net, ending):
+        super().__init__()
+        self.net, self.ending = net, ending
+
+    def forward(self, x):
+        return self.ending(self.net, x)
+
+
+@pytest.mark.parametrize("ranking", [lambda scores: scores.softmax(1).topk(3), lambda scores: scores.argmax(1)])
+def test_an_onnx_model_that_returns_a_ranking(ranking, net, wanted, tmp_path):
+    to_onnx(Ending(net, lambda net, x: ranking(net(x))).eval(), tmp_path / "m.onnx")
+    assert outcome(bp.load_model(tmp_path / "m.onnx")) == wanted
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_program_that_returns_its_features_first(freeze, net, wanted, tmp_path):
+    program = torch.jit.trace(Ending(net, lambda net, x: (net[:-1](x), net(x))).eval(), X[:1])
+    (torch.jit.freeze(program) if freeze else program).save(tmp_path / "m.pt")
+    assert outcome(bp.load_model(tmp_path / "m.pt")) == wanted
+
+
+@pytest.mark.parametrize("ending", [lambda net, x: net(x).squeeze().log_softmax(1), lambda net, x: net(x).view(2, 4)])
+def test_a_model_that_fails_on_a_later_batch_size(ending, net):
+    model = Ending(net, ending).eval()
+    assert outcome(model, batch_size=len(X) - 1) == outcome(net, batch_size=len(X) - 1)
+
+
+def test_a_failing_program_shows_its_own_error(net, tmp_path):
+    torch.jit.trace(Ending(net, lambda net, x: net(x).view(1, 4)).eval(), X[:1]).save(tmp_path / "m.pt")
+    with pytest.raises(bp.InputError, match=r"invalid for input of size.*--batch-size 1"):
+        outcome(bp.load_model(tmp_path / "m.pt"))

@@ -5,7 +5,7 @@ from collections import Counter
 import torch
 from torch import Tensor, nn
 
-from bandprobe.core.batching import BatchLimit
+from bandprobe.core.batching import BatchLimit, is_out_of_memory
 from bandprobe.core.devices import converted
 from bandprobe.core.errors import InputError
 from bandprobe.core.randomness import Draws
@@ -36,12 +36,13 @@ class Adapter:
         self.classes: int | None = None  # known after the first call
         self.needs_autograd = False
         self.refused_sizes: set[torch.Size] = set()
+        self.proven_batch = 0  # the size of the first batch that the model took
 
     def around(self, model: Model) -> "Adapter":
         """An adapter for a stand-in of this model, which shares its batch limit and its count of passes."""
         other = Adapter(model, self.limit, self.passes)
         other.outputs, other.among, other.needs_autograd = self.outputs, self.among, self.needs_autograd
-        other.device = self.device
+        other.device, other.proven_batch = self.device, self.proven_batch
         return other
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -55,6 +56,19 @@ class Adapter:
         return restricted(logits, self.among) if self.among else logits
 
     def scores(self, images: Tensor) -> Tensor:
+        try:
+            scores = self._scores(images)
+        except (RuntimeError, IndexError, ValueError) as error:
+            size = min(self.proven_batch, self.limit.size) if self.limit else self.proven_batch
+            if size in (0, len(images)) or isinstance(error, InputError) or is_out_of_memory(error):
+                raise
+            # A model that squeezes fails on the one image that is left over, and a traced one on all sizes but its own.
+            padded = torch.cat([images, images[-1:].detach().expand(-len(images) % size, *images.shape[1:])])
+            return torch.cat([self._scores(part) for part in padded.split(size)])[: len(images)]
+        self.proven_batch = self.proven_batch or len(images)
+        return scores
+
+    def _scores(self, images: Tensor) -> Tensor:
         like = images if self.like is None else self.like
         with deferred(self.among):
             output = self._call(converted(images, self.device or like.device, like.dtype, copy=True))

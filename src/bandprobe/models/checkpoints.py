@@ -1,7 +1,8 @@
 """Other people's checkpoints, read without running any code that they hold."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,11 @@ from bandprobe.models.torch_files import read_torch_file
 from bandprobe.networks.weights import load_tensors
 
 _HOLDERS = ("state_dict", "model_state_dict", "model", "net", "network", "model_state", "weights")
+_DEEPEST = 4
+_COUNTERS = ("n_averaged",)  # that PyTorch's weight averaging saves beside the network
+_SAME_MODEL = (
+    "Name the model it was saved from. If you changed its layers, build it in a function: --model FILE.py:FUNCTION."
+)
 _WRAPPERS = ("module", "_orig_mod")
 _AVERAGED = re.compile(r"(^|[._])(ema|swa|avg|averaged|shadow)(model|net)?\d*[._]", re.IGNORECASE)
 # torchvision's published DenseNets say `norm.1` where the network says `norm1`.
@@ -42,9 +48,25 @@ def _state_dict_in(content: Any, path: Path) -> dict[str, Tensor]:
             return {str(key): value for key, value in content.items()}
         for holder in _HOLDERS:
             if isinstance(content.get(holder), Mapping):
-                return _state_dict_in(content[holder], path)
+                with suppress(InputError):  # `model` may be the settings
+                    return _state_dict_in(content[holder], path)
+    # Under their places as prefixes, several copies are told apart as those in one state dict are.
+    if state := dict(_weights_below(content, "", _DEEPEST)):
+        return state
     found = f"the keys {list(content)[:8]}" if isinstance(content, Mapping) else f"a {type(content).__name__}"
     raise InputError(f"{path} holds {found}, but no weights. Save the state dict alone, or under 'state_dict'.")
+
+
+def _weights_below(content: Any, prefix: str, depth: int) -> Iterator[tuple[str, Tensor]]:
+    """The weights of each state dict among nested dicts and lists. An optimiser's state names no weight."""
+    if not depth or not isinstance(content, Mapping | list | tuple):
+        return
+    items = list(content.items() if isinstance(content, Mapping) else enumerate(content))
+    if any(str(key).endswith("weight") and isinstance(value, Tensor) for key, value in items):
+        yield from ((f"{prefix}{key}", value) for key, value in items if isinstance(value, Tensor))
+        return
+    for key, value in items:
+        yield from _weights_below(value, f"{prefix}{key}.", depth - 1)
 
 
 def load_state(network: nn.Module, state: dict[str, Tensor], origin: object) -> int | None:
@@ -53,13 +75,13 @@ def load_state(network: nn.Module, state: dict[str, Tensor], origin: object) -> 
     if not any(key.endswith("_mask") for key in wanted):
         state = _unpruned(state)
     state = _renamed(state, list(wanted), origin)
-    state = {key: value for key, value in state.items() if key in wanted or not key.startswith(auxiliary)}
+    state = {key: value for key, value in state.items() if key in wanted or not key.startswith(auxiliary + _COUNTERS)}
     needed = (key for key in wanted if not key.endswith("num_batches_tracked") and not key.startswith(auxiliary))
     missing = [key for key in needed if key not in state]
     extra = [key for key in state if key not in wanted]
     if missing or extra:
         problem = f"lacks {len(missing)} of the model's weights" if missing else f"has {len(extra)} weights too many"
-        raise InputError(f"{origin} {problem}, such as {(missing or extra)[0]!r}. Name the model it was saved from.")
+        raise InputError(f"{origin} {problem}, such as {(missing or extra)[0]!r}. {_SAME_MODEL}")
     classes = _fit_heads(network, state, auxiliary)
     whole = network.state_dict()
     whole.update(state)  # in place, which keeps the layers' version numbers that some of them ask for

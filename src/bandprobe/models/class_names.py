@@ -100,6 +100,21 @@ def _name(entry: Any) -> str:
     return ", ".join([part for part in parts if not _WORDNET_ID.fullmatch(part)] or parts)
 
 
+def _lines(text: str) -> list[str]:
+    """A name a line, without the numbers of `0 cat` or `1,dog` and any header above them, or one line of names."""
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    if len(lines) == 1:
+        return lines[0].split(",")
+    rows = [re.fullmatch(r"(\d+)[\s,:;]+(.+)", line) for line in lines]
+    header = bool(lines) and not rows[0] and bool(re.match(r"(id|idx|index|class_?id|label)?[\s,;]", lines[0], re.I))
+    names = {int(row[1]): row[2].strip("'\", ") for row in rows if row}
+    # The numbers in `1 star`, `2 stars`, `3 stars` are part of the names, which would repeat without them.
+    distinct = len(set(names.values())) > 0.9 * len(names) and len(names) == len(lines) - header
+    if names and distinct and min(names) in (0, 1) and max(names) - min(names) == len(names) - 1:
+        return [names[number] for number in sorted(names)]
+    return lines
+
+
 def _listed(classes: Any) -> Sequence[Any]:
     classes = classes.tolist() if hasattr(classes, "tolist") else classes
     if isinstance(classes, Mapping):  # class_to_idx or id2label
@@ -118,7 +133,7 @@ def _listed(classes: Any) -> Sequence[Any]:
         return classes.split(",")
     try:
         text = (path := user_path(classes)).read_text(encoding="utf-8-sig")
-        return _listed(json.loads(text)) if path.suffix.lower() == ".json" else text.splitlines()
+        return _listed(json.loads(text)) if path.suffix.lower() == ".json" else _lines(text)
     except InputError:
         raise
     except (OSError, TypeError, ValueError) as error:

@@ -11,7 +11,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from bandprobe.core.errors import InputError
-from bandprobe.models.heads import last_layer
+from bandprobe.models.heads import last_weight
 from bandprobe.models.subsets import is_deferred, restricted
 
 Model = Callable[..., Any]
@@ -129,8 +129,8 @@ def scores_in(output: Any, model: object = None) -> Tensor:
             return torch.tensor(output)
         # The first item that can be scores: not a loss, a feature map, or the features that enter the last layer.
         items = [item for item in output if getattr(item, "ndim", 0) in (1, 2)]
-        if len(items) > 1 and isinstance(model, nn.Module) and (head := last_layer(model)):
-            classes, features = head[1].weight.shape[:2]
+        if len(items) > 1 and isinstance(model, nn.Module) and (head := last_weight(model)) is not None:
+            classes, features = head.shape[:2]
             if items[0].shape[-1] == features != classes:
                 items = [item for item in items if item.shape[-1] == classes] or items
         return scores_in((items or output)[0])

@@ -1,6 +1,7 @@
 """The layers that give a network's class scores."""
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 Layer = nn.Linear | nn.Conv2d
 
@@ -15,6 +16,15 @@ def layers_of(network: nn.Module) -> list[tuple[str, Layer]]:
 
 def last_layer(network: nn.Module) -> tuple[str, Layer] | None:
     return layers[-1] if (layers := layers_of(network)) else None
+
+
+def last_weight(network: nn.Module) -> Tensor | None:
+    """That of the last layer. TorchScript's layers have no types, and a frozen program's weights are constants."""
+    if not isinstance(network, torch.jit.ScriptModule):
+        return head[1].weight if (head := last_layer(network)) else None
+    tensors = list(network.parameters()) or network.code_with_constants[1].const_mapping.values()
+    weights = [each for each in tensors if isinstance(each, Tensor) and each.ndim > 1]
+    return weights[-1] if weights else None
 
 
 def resize_layer(layer: Layer, outputs: int) -> None:

@@ -221,7 +221,7 @@ def _rebuilt(loaded: Classifier, changes: dict[str, Any], mean: Any = None, std:
 
 def _statistics(name: str, values: Any) -> list[float]:
     try:
-        numbers = [float(value) for value in np.ravel(values)]
+        numbers = [float(value) for value in (values.split(",") if isinstance(values, str) else np.ravel(values))]
     except (TypeError, ValueError):
         numbers = []
     if not numbers or not all(map(math.isfinite, numbers)):

@@ -14,7 +14,15 @@ from bandprobe.core.randomness import kept_random_state
 from bandprobe.core.rows import straight_through
 from bandprobe.models.classifier import SCORE_NAMES
 from bandprobe.models.onnx_conversion import converted
-from bandprobe.models.onnx_graphs import final_squash, folded, scores_of, session_of, with_output
+from bandprobe.models.onnx_graphs import (
+    final_squash,
+    folded,
+    is_sorted,
+    ranked_scores,
+    scores_of,
+    session_of,
+    with_output,
+)
 from bandprobe.models.onnx_quantised import rounds, smoothed, without_halves, without_integer_operators
 from bandprobe.models.opaque import InputShape, Runtime
 
@@ -35,7 +43,13 @@ def read_onnx(path: Path) -> tuple[bytes, tuple[Path, ...]]:
     if sum(each.stat().st_size for each in (path, *files)) >= onnx.checker.MAXIMUM_PROTOBUF:
         raise InputError(f"{path} holds more than 2 GB, the most that can be converted. Evaluate its original.")
     onnx.load_external_data_for_model(model, str(path.parent))
-    outputs = [each for each in model.graph.output if each.type.tensor_type.elem_type != onnx.TensorProto.INT64]
+    if scores := ranked_scores(model):
+        return with_output(model, scores).SerializeToString(), tuple(sorted(files))
+    outputs = [
+        each
+        for each in model.graph.output
+        if each.type.tensor_type.elem_type != onnx.TensorProto.INT64 and not is_sorted(model, each.name)
+    ]
     named = [each for name in SCORE_NAMES for each in outputs if each.name.lower() == name]
     flat = [each for each in outputs if len(each.type.tensor_type.shape.dim) == 2]
     if not named and len(flat or outputs) != 1:

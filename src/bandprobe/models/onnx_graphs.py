@@ -45,14 +45,33 @@ def folded(model: ModelProto) -> ModelProto:
         return onnx.load(options.optimized_model_filepath)
 
 
+def _maker(model: ModelProto, name: str) -> NodeProto | None:
+    """The node that computes a value, before any that only change its form."""
+    makers = {output: node for node in model.graph.node for output in node.output}
+    node = makers.get(name)
+    while node is not None and node.op_type in _KEEPING_ORDER and node.input[0] in makers:
+        node = makers[node.input[0]]
+    return node
+
+
+def is_sorted(model: ModelProto, name: str) -> bool:
+    """Whether a value is in the order of rank, in which its first column always wins."""
+    return (node := _maker(model, name)) is not None and node.op_type == "TopK"
+
+
+def ranked_scores(model: ModelProto) -> str | None:
+    """The name of the scores in a graph that returns only their ranking: the best classes, or those classes' scores."""
+    nodes = [node for each in model.graph.output if (node := _maker(model, each.name))]
+    ranked = {node.input[0] for node in nodes if node.op_type in ("TopK", "ArgMax")}
+    only = all(node.op_type in ("TopK", "ArgMax", "ReduceMax") for node in nodes)
+    return ranked.pop() if only and len(ranked) == 1 else None
+
+
 def final_squash(model: ModelProto) -> tuple[str | None, str]:
     """The "Softmax" or "Sigmoid" that the graph ends in and the name of its input, or None and that of the output."""
-    makers = {name: node for node in model.graph.node for name in node.output}
-    node = makers[output := model.graph.output[0].name]
-    while node.op_type in _KEEPING_ORDER and node.input[0] in makers:
-        node = makers[node.input[0]]
-    kind = node.op_type.removeprefix("QLinear")
-    return (kind, node.input[0]) if kind in ("Softmax", "Sigmoid") else (None, output)
+    node = _maker(model, output := model.graph.output[0].name)
+    kind = node.op_type.removeprefix("QLinear") if node else ""
+    return (kind, node.input[0]) if node and kind in ("Softmax", "Sigmoid") else (None, output)
 
 
 def with_output(model: ModelProto, name: str) -> ModelProto:

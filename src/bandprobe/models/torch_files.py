@@ -30,8 +30,19 @@ _UNREAD = [
     "numpy.dtype", "numpy.ndarray", "numpy.core.numeric._frombuffer", "numpy._core.numeric._frombuffer",
     *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
     *(f"{module}.{kind}Path" for module in ("pathlib", "pathlib._local") for kind in ("Posix", "Windows")),
+    *(f"datetime.{name}" for name in ("date", "datetime", "time", "timedelta", "timezone")),
+    *(f"builtins.{name}" for name in ("list", "dict", "int", "float", "range")),
 ]  # fmt: skip
-_HARMLESS: list[Any] = [argparse.Namespace, *((_Unread, name) for name in _UNREAD)]
+
+
+def _plain_dict(*factory: object) -> dict[Any, Any]:
+    """Stands in for a `defaultdict`, whose factory is never called."""
+    return {}
+
+
+_HARMLESS: list[Any] = [
+    argparse.Namespace, (_plain_dict, "collections.defaultdict"), *((_Unread, name) for name in _UNREAD),
+]  # fmt: skip
 
 
 def archive_members(path: Path) -> set[str]:

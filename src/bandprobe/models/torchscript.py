@@ -47,7 +47,13 @@ class Script(Runtime):
             module.train(training)
         # Optimising starts after a few calls and changes the rounding, so that a result would depend on its turn.
         with torch.jit.optimized_execution(False):
-            return scores_in(module.forward(images.to(self.dtype)))
+            try:
+                return scores_in(module.forward(images.to(self.dtype)), module)
+            except RuntimeError as error:
+                if "TorchScript" not in str(error):
+                    raise
+                # The interpreter puts the cause last, below a traceback of its own.
+                raise type(error)(str(error).strip().splitlines()[-1].removeprefix("RuntimeError: ")) from error
 
     def digest(self) -> str:
         """Of the code and the weights, without the source lines and the id that each saving adds."""
