@@ -3,11 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Wrapped, generator, patterns, trained_net
+from helpers import Wrapped, generator, linear_distances, linear_problem, patterns, trained_net
 from torch import nn
 
 import bandprobe as bp
 from bandprobe.core.rows import straight_through
+from bandprobe.models.classifier import as_logits
 from bandprobe.views import replay
 from bandprobe.views.inner_logits import by_image, logit_sets
 from bandprobe.views.oracles import following
@@ -208,3 +209,38 @@ def test_saved_images_keep_the_wins_that_their_grid_allows(net, tmp_path):
     )
     assert between.robust_accuracy <= between.summary["saved_accuracy"] <= on_grid.summary["saved_accuracy"]
     assert on_grid.summary["saved_accuracy"] == on_grid.robust_accuracy
+
+
+@pytest.mark.parametrize("form", ["vote", "lift", "replace"])
+@pytest.mark.parametrize("same", [False, True])
+def test_scores_from_out_of_sight_give_the_true_figure_or_an_inconclusive_one(form, same):
+    linear, x, y = linear_problem(60, classes=4)
+    other = linear_problem(60, classes=4, seed=5)[0]
+    other[1].weight.data = linear[1].weight.data + (0 if same else 0.6) * other[1].weight.data
+
+    def model(images):
+        deciding = torch.from_numpy(images.detach().flatten(1).numpy() @ linear[1].weight.detach().numpy().T)
+        z, answer = other(images), F.one_hot(torch.tensor(deciding.tolist()).argmax(1), 4)
+        if form == "replace":
+            return z + (deciding - z).detach()
+        if form == "vote":
+            return answer + 0.5 * z.softmax(1)
+        return z + answer * (z.amax(1, keepdim=True) - (z * answer).sum(1, keepdim=True) + 0.01)
+
+    distances = linear_distances(linear, x, y, "linf")
+    eps = float(distances.quantile(0.5))
+    result = bp.evaluate(model, (x, y), bp.Threat(eps))
+    exact = torch.equal(result.robust.bool(), distances > eps)
+    assert (exact and not result.inconclusive) if same else (exact or result.inconclusive)
+
+
+def test_a_target_is_reached_through_scores_of_minus_infinity():
+    linear, x, y = linear_problem(40, classes=5)
+    masked = Wrapped(linear, after=lambda z: z.masked_fill(z < z.amax(1, keepdim=True), -torch.inf))
+    bare, result = (bp.evaluate(each, (x, y), bp.Threat(0.05), targets=(y + 2) % 5) for each in (linear, masked))
+    assert 0.2 < bare.success_rate < 1 and result.success_rate == pytest.approx(bare.success_rate, abs=0.03)
+
+
+def test_probabilities_that_turn_negative_keep_their_order():
+    scores = torch.tensor([[0.7, 0.3, 0.0], [-0.01, 0.9, 0.11], [-3.0, -1.0, -2.0]])
+    assert torch.equal(as_logits(scores, probabilities=True).argsort(1), scores.argsort(1))

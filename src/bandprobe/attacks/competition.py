@@ -44,7 +44,7 @@ def _halved(sample: Problem, views: Mapping[str, Oracle], budgets: tuple[float, 
         criterion = replace(criterion, aims=criterion.rivals(logits, 4)[:, -1], targeted=True)
     trial = replace(sample, criterion=criterion)[rows]
     trial = replace(trial, region=trial.region.scaled(clean.new_tensor(budgets).repeat_interleave(len(sample))))
-    scale = trial.criterion.margin(logits[rows]).median() + 1e-12
+    scale = trial.criterion.margin(logits[rows]).nan_to_num(1.0, 1.0).median() + 1e-12  # scores may be infinite
     points: dict[str, Tensor | None] = dict.fromkeys(views)
     names, out = list(views), list[str]()
 

@@ -23,6 +23,7 @@ DRAWS = 4  # of a random model, for each measurement
 DELIVERED = 1 / 3  # of the fall in the margin that the gradient predicts, how much the search must have found
 STEPS, EXPLAINED = 12, 0.7  # how many random steps a guessed gradient must predict, and how well
 ASTRAY = 0.4  # of its clean margin, how much a view may have left, or have overshot, at the real boundary
+ASTRAY_IF_OVERRULED = 0.05  # another classifier for the same task passes the usual test
 MAX_VIEWS = 4  # that are examined in search of a sound one
 MATERIAL = 0.15  # a share of the breaks
 LONG_TRY = GradientAttack(25, Cosine(0.6), STEADYING)
@@ -50,9 +51,7 @@ def gather(campaign: Campaign, views: Mapping[str, Oracle]) -> None:
     _compare_weaker_attacks(campaign, _spread_out(torch.arange(count, device=campaign.done.device), size))
     standing = (campaign.found.margin >= 0).nonzero()[:, 0]
     if oracle.differentiable and len(standing):
-        _check_views(
-            campaign, _spread_out(standing, max(FEWEST, size // 2)), [each for each in views.values() if each.judges]
-        )
+        _check_views(campaign, standing, max(FEWEST, size // 2), [each for each in views.values() if each.judges])
     _check_breaks(campaign, views)
 
 
@@ -138,16 +137,18 @@ _DOUBTS = {
 }
 
 
-def _check_views(campaign: Campaign, rows: Tensor, others: list[Oracle]) -> None:
+def _check_views(campaign: Campaign, standing: Tensor, size: int, others: list[Oracle]) -> None:
     """One view must be sound, and must have been searched in full."""
     found: list[Soundness] = []
-    for view in [campaign.problem.oracle, *others][:MAX_VIEWS]:
+    for view in sorted([campaign.problem.oracle, *others], key=lambda each: each.echoes)[:MAX_VIEWS]:
+        # A view of some other classifier passes on a few images by luck.
+        rows = _spread_out(standing, size if view.exact or view.costly or campaign.random else MOST)
         if not campaign.can_afford(len(rows) * 80 * min(view.draws, DRAWS)):
             return
         with campaign.charging("evidence"):
             found.append(_soundness(campaign, rows, view))
         if not found[-1].doubts():
-            if len(found) > 1 and view.name not in campaign.searched:
+            if view is not campaign.problem.oracle and view.name not in campaign.searched:
                 Search(campaign, view, f"steps on {view.name}").run()
             break
     best = min(found, key=lambda each: len(each.doubts()))
@@ -180,8 +181,9 @@ def _soundness(campaign: Campaign, rows: Tensor, oracle: Oracle) -> Soundness:
         right = real.margin(middle := (near + far) / 2, number) >= 0
         near, far = choose(right, middle, near), choose(right, far, middle)
     # Scores that jump at the boundary have much left there. A view of something else is long past it.
-    allowed = ASTRAY * torch.maximum(probe.margin, probe.margin.median())[falls] + 2 * campaign.spread[rows][falls]
-    return Soundness(delivered, falls, view.margin(near, "boundary").abs() <= allowed)
+    share = ASTRAY_IF_OVERRULED if oracle.overruled else ASTRAY
+    allowed = share * torch.maximum(probe.margin, probe.margin.median())[falls] + 2 * campaign.spread[rows][falls]
+    return Soundness(delivered, falls, (view.margin(near, "boundary").abs() <= allowed) & (not oracle.echoes))
 
 
 def _explained(real: Problem, gradient: Tensor) -> Tensor:

@@ -43,6 +43,8 @@ class Oracle:
     judges: bool = True  # its top class is the real model's
     guide: Callable[[Tensor, Draws], Tensor] | None = None  # its own scores, before they are made to agree with that
     guessed: bool = False  # part of the pass is out of sight, and its gradient there is a guess
+    overruled: bool = False  # scores from out of sight may decide, so it must show that its own do
+    echoes: bool = False  # its scores take those in, so their agreement with the judge shows nothing
     costly: bool = False  # a pass of the real model costs many of its classifier's
 
     def held(self) -> "Oracle":

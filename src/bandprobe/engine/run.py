@@ -90,7 +90,7 @@ class Run:
         for count in (each.pipeline.model.classes for each in sources):
             if count not in (self.classes, self.spec.reject) and {count, self.classes} != {1000, 1001}:
                 raise InputError(
-                    f"A source has {count} classes and the target {self.classes}. Use models with the same classes."
+                    f"A source or surrogate has {count} classes and the model {self.classes}. Give the same classes."
                 )
         return sources
 

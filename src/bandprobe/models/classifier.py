@@ -91,7 +91,10 @@ def are_probabilities(scores: Tensor) -> bool:
 def as_logits(scores: Tensor, probabilities: bool) -> Tensor:
     if scores.shape[1] == 1:
         scores = torch.cat([1 - scores if probabilities else torch.zeros_like(scores), scores], 1)
-    return (scores + torch.finfo(scores.dtype).tiny).log() if probabilities else scores
+    if not probabilities:
+        return scores
+    # Scores that passed for probabilities may dip below zero on other images, and must keep their order there.
+    return (scores.clamp_min(0) + torch.finfo(scores.dtype).tiny).log() + (scores - scores.clamp_min(0))
 
 
 def resized(x: Tensor, size: Sequence[int]) -> Tensor:

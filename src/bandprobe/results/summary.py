@@ -151,7 +151,7 @@ class Summary(Record):
         rows += [(f"At eps {show_pixels(point.eps)}", percent(point.accuracy)) for point in self.curve[:-1]]
         rows.append((self.figure_name, f"{percent(self.robust_accuracy)} ({span(self.interval)})"))
         if self.every_draw:
-            rows.append((f"Right in all {self.settings.judge_draws} tries", percent(self.every_draw.accuracy)))
+            rows.append(("Right in every draw", percent(self.every_draw.accuracy)))
         rows.append(("Success rate", percent(self.success_rate)))
         rows += [(f"Answers when {state}", str(answers)) for state, answers in self.answers.items()]
         if self.leak:

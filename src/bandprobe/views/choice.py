@@ -25,7 +25,7 @@ from bandprobe.views.survey import Survey, surveyed
 from bandprobe.views.tested import TestedModel
 
 OWN, REPLAY, SHORTCUT = "the model's own gradient", "the replayed pass", "the identity in place of all preprocessing"
-INNER, SURROGATE = "the inner logits", "the surrogate"
+INNER, NUMBERED, SURROGATE = "the inner logits", "inner logits {}", "the surrogate"
 ASSUMED = {"exact-gradients": [OWN], "straight-through": [REPLAY], "bypass": [SHORTCUT], "no-gradients": []}
 WIDTHS = (0.5, 0.15, 0.07)
 MAX_SETS = 4  # of inner logits that each get a view
@@ -70,6 +70,7 @@ class Views:
             return Choice(ASSUMED[assumed], tried=False)
         # These may differ on other images, where scores saturate or a purifier acts, and cost little to keep.
         kept = {INNER, SURROGATE, *(self.guides if self.survey.costly else ())}
+        kept |= {NUMBERED.format(1)} if self.survey.overruled else set()
         distinct: dict[str, Tensor] = {}
         for name in self.makers:
             if name == OWN and self.survey.bytes_per_image > BATCH_BYTES:
@@ -138,7 +139,7 @@ class Views:
             replays["the mean of the inner logits"] = style, Source(slice(None))
             replays["the mean of the inner probabilities"] = style, Source(slice(None), by_probability=True)
         for number in range(survey.logit_sets if survey.logit_sets <= MAX_SETS else 0):
-            replays[f"inner logits {number + 1}" if survey.votes else INNER] = plain, Source(slice(number, number + 1))
+            replays[NUMBERED.format(number + 1) if survey.votes else INNER] = plain, Source(slice(number, number + 1))
         if survey.logit_sets and survey.ranks_later:
             replays["the logits that are ranked first"] = plain, Source(slice(1), ranked=True)
 
@@ -158,7 +159,10 @@ class Views:
             name == REPLAY and not survey.steps
         )
         guessed = survey.guessed and name != SURROGATE
-        return replace(view, name=name, limit=self.limit, exact=exact, costly=survey.costly, guessed=guessed)
+        view = replace(view, name=name, limit=self.limit, exact=exact, costly=survey.costly, guessed=guessed)
+        if not survey.overruled or self.model.random or name == SURROGATE:
+            return view
+        return replace(view, exact=False, overruled=True, echoes=name not in (INNER, NUMBERED.format(1), *self.guides))
 
     def _own(self) -> Oracle:
         """On the fast copy unless that loses the gradient, and held to the judge if autograd changes its scores."""

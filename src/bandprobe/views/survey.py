@@ -26,6 +26,7 @@ class Survey:
     logit_sets: int = 0  # inside it, if the output is more than such a set
     votes: bool = False  # there are several of those for each image
     ranks_later: bool = False  # a prediction is read from scores that were made from them
+    overruled: bool = False  # scores from out of sight join them, and may be what decides
     classifiers: dict[str, nn.Module] = field(default_factory=dict)
     costly: bool = False
     bytes_per_image: int = 0
@@ -56,10 +57,18 @@ def surveyed(pipeline: Pipeline, images: Tensor, draws: Draws) -> Survey:
         logit_sets=len(firsts) if firsts != [_origin(output)] else 0,
         votes=len(firsts) > 1 or any(each.shape[:-1].numel() > len(images) for each in firsts if len(each.shape) < 4),
         ranks_later=bool(later),
+        overruled=bool(firsts) and (tape.reorders or _takes_in_scores(tape, firsts[0], classes)),
         classifiers=classifiers,
         costly=any(tape.bytes >= COSTLY * _work(each, images) for each in classifiers.values()),
         bytes_per_image=tape.bytes // len(images),
     )
+
+
+def _takes_in_scores(tape: Tape, logits: Value, classes: int) -> bool:
+    """Whether a step after these logits reads a score for each image and class that was not computed on the tape."""
+    later = tape.steps[tape.steps.index(logits.step) + 1 :]
+    read = (each for step in later for each in step.constants() if not isinstance(each, nn.Parameter))
+    return any(each.shape == (len(tape.images), classes) and bool((each != each[:, :1]).any()) for each in read)
 
 
 def _hard_steps(tape: Tape, wanted: list[Value]) -> list[str]:

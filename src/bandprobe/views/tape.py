@@ -53,6 +53,9 @@ class Step:
     def inputs(self) -> list[Value]:
         return [each for each in _flat((*self.args, *self.kwargs.values())) if isinstance(each, Value)]
 
+    def constants(self) -> list[Tensor]:
+        return [each.tensor for each in _flat((*self.args, *self.kwargs.values())) if isinstance(each, Constant)]
+
 
 @dataclass
 class _Memory:
@@ -69,6 +72,7 @@ class Tape(TorchDispatchMode):
         self.images, self.find_iterates = images.clone(), find_iterates
         self.steps: list[Step] = []
         self.bridging = self.entering = False  # whether the current operation computes, and whether it is a layer
+        self.reorders = False  # whether an opaque step ranks its results otherwise than what they resemble
         self.bytes = 0  # of all the values, which bounds what a backward pass must keep
         self.memories: dict[StorageWeakRef, _Memory] = {}
         self.constants: dict[StorageWeakRef, list[Constant]] = defaultdict(list)
@@ -160,7 +164,9 @@ class Tape(TorchDispatchMode):
         best, likeness = None, max(ALIKE, 1 - tensor.numel() / 200)  # a few numbers may agree by chance
         for earlier in candidates:
             if (found := correlation(earlier, tensor)) >= likeness and (value := self._value_of(earlier)):
-                best, likeness = value, found
+                best, likeness, source = value, found, earlier
+        if best and tensor.ndim == 2:
+            self.reorders |= bool((tensor.gather(1, source.argsort(1)).diff() < 0).any())
         return best and self._add(Step("opaque", None, (best,), {}), [tensor], keep=True, written=True)[0]
 
     def _constant(self, tensor: Tensor) -> Constant:
