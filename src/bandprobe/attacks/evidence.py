@@ -24,6 +24,7 @@ DELIVERED = 1 / 3  # of the fall in the margin that the gradient predicts, how m
 STEPS, EXPLAINED = 12, 0.7  # how many random steps a guessed gradient must predict, and how well
 ASTRAY = 0.4  # of its clean margin, how much a view may have left, or have overshot, at the real boundary
 ASTRAY_IF_OVERRULED = 0.05  # another classifier for the same task passes the usual test
+AGREEING = 0.7  # the share of survivors on which a view must pass that test, unless its gradient is the true one
 MAX_VIEWS = 4  # that are examined in search of a sound one
 MATERIAL = 0.15  # a share of the breaks
 LONG_TRY = GradientAttack(25, Cosine(0.6), STEADYING)
@@ -120,12 +121,13 @@ class Soundness:
     predicted: Tensor
     falls: Tensor
     agrees: Tensor  # for those that fall
+    needed: float = 0.5  # the share of those that must agree
 
     def doubts(self) -> list[tuple[str, str]]:
         failed = {
             "poor_gradient": self.predicted.float().mean() < 0.5,
             "withstands_any_budget": int((~self.falls).sum()) > max(1, len(self.falls) // 4),
-            "view_disagrees": len(self.agrees) and self.agrees.float().mean() < 0.5,
+            "view_disagrees": len(self.agrees) and self.agrees.float().mean() < self.needed,
         }
         return [(code, f"{_DOUBTS[code]} {SETTLE}") for code, fails in failed.items() if fails]
 
@@ -166,7 +168,8 @@ def _soundness(campaign: Campaign, rows: Tensor, oracle: Oracle) -> Soundness:
     # A noisy gradient overrates its own direction, so a second one rates it.
     slope = view.probe(origin, losses.margin, "again").gradient if campaign.random else probe.gradient
     predicted = (slope * step).flatten(1).sum(1) / view.oracle.draws
-    reached = torch.minimum(view.margin(step, "reached"), view.margin(campaign.found.point[rows], "reached"))
+    at_best = view.margin(campaign.found.point[rows], "reached")
+    reached = torch.minimum(view.margin(step, "reached"), at_best)
     delivered = (predicted > 0) & (probe.margin - reached >= DELIVERED * predicted)
 
     if oracle.guessed:
@@ -183,7 +186,9 @@ def _soundness(campaign: Campaign, rows: Tensor, oracle: Oracle) -> Soundness:
     # Scores that jump at the boundary have much left there. A view of something else is long past it.
     share = ASTRAY_IF_OVERRULED if oracle.overruled else ASTRAY
     allowed = share * torch.maximum(probe.margin, probe.margin.median())[falls] + 2 * campaign.spread[rows][falls]
-    return Soundness(delivered, falls, (view.margin(near, "boundary").abs() <= allowed) & (not oracle.echoes))
+    # A view that the search has beaten by far, on an image that still stands, misses what protects that image.
+    agrees = (view.margin(near, "boundary").abs() <= allowed) & (at_best[falls] >= -allowed)
+    return Soundness(delivered, falls, agrees & (not oracle.echoes), 0.5 if oracle.exact else AGREEING)
 
 
 def _explained(real: Problem, gradient: Tensor) -> Tensor:
