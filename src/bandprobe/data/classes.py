@@ -29,6 +29,11 @@ def class_indices(labels: Sequence[str], info: ModelInfo, folders: Sequence[str]
         if len(guessed := _by_name(distinct, imagenet_names(info.classes))) == len(distinct):
             return _unambiguous(guessed, imagenet_names(info.classes)), "ImageNet name"
 
+    if folders and len(folders) == 1 and (info.classes or info.class_names):
+        raise InputError(
+            f"The data holds the one folder {quoted(folders[0])}, which names no class of the model. "
+            "If it holds the class folders, or its images are unlabelled, give that folder itself."
+        )
     order = list(folders or distinct)
     unknown = next(label for label in distinct if label not in named and numbers[label] is None)
     if folders is None and any(number is not None for number in numbers.values()):

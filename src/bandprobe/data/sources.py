@@ -297,28 +297,12 @@ class FileData(IndexedData):
             return
         known = replace(info, class_names=None) if listing.by_index else info
         written = {*listing.labels, *(listing.targets or ())}
-        alone = listing.folders and len(listing.folders) == 1
-        try:
-            indices, self.rule = class_indices(list(written), known, listing.folders or listing.columns)
-        except InputError:
-            if not alone:
-                raise
-            indices, self.rule = dict.fromkeys(written, 0), "alphabetical order"  # which is refused below
+        indices, self.rule = class_indices(list(written), known, listing.folders or listing.columns)
         self.first_label = 0
         if self.rule == "number":
             usual = int(listing.counts_from_one and info.classes != 1001)
             self.first_label = usual if self.given_first is None else self.given_first
             indices = {label: index - self.first_label for label, index in indices.items()}
-        if (
-            self.rule == "alphabetical order"
-            and len(indices) == 1
-            and (info.classes or info.class_names)
-            and listing.folders
-        ):
-            raise InputError(
-                f"{self.name} holds the one folder {listing.folders[0]!r}, which names no class of the model. "
-                "If it holds the class folders, or its images are unlabelled, give that folder itself."
-            )
         self.class_names = tuple(indices) if self.rule == "alphabetical order" else None
         self.folder_classes = indices if listing.folders or self.class_names else None
         if listing.columns and self.class_names:
