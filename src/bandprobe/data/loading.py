@@ -13,13 +13,14 @@ from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.specs import recorded
 from bandprobe.data.capacity import check_workable
 from bandprobe.data.datasets import DatasetData, StreamData
+from bandprobe.data.file_data import FileData
 from bandprobe.data.huggingface import ArrowData, is_hugging_face
 from bandprobe.data.items import ItemReader
 from bandprobe.data.listing import NoColumnsError
 from bandprobe.data.paths import open_named, open_pair
 from bandprobe.data.pictures import Framing
 from bandprobe.data.ranges import Range, as_range
-from bandprobe.data.sources import ArrayData, Data, FileData, IndexedData
+from bandprobe.data.sources import ArrayData, Data, IndexedData
 from bandprobe.data.splits import choose_split
 from bandprobe.data.streams import collected
 from bandprobe.models.classifier import Model, ModelInfo, info_of

@@ -9,7 +9,8 @@ from torch import Tensor
 from bandprobe.core.errors import InputError
 from bandprobe.core.files import PathLike, user_path
 from bandprobe.data.capacity import check_workable
-from bandprobe.data.sources import ArrayData, Batch, Data, FileData
+from bandprobe.data.file_data import FileData
+from bandprobe.data.sources import ArrayData, Batch, Data
 from bandprobe.models.adapter import Adapter
 from bandprobe.models.classifier import ModelInfo, info_of
 from bandprobe.models.failures import call_failure

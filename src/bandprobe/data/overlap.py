@@ -12,8 +12,9 @@ from bandprobe.core.files import read_arrays
 from bandprobe.core.randomness import kept_random_state
 from bandprobe.core.rows import slices
 from bandprobe.data.arrays import as_floats
+from bandprobe.data.file_data import FileData
 from bandprobe.data.ranges import FINEST_LEVELS
-from bandprobe.data.sources import FileData, IndexedData
+from bandprobe.data.sources import IndexedData
 from bandprobe.networks.weights import WEIGHTS_FILE
 
 # Public data sets repeat a few images between their splits. Up to this share, a figure moves too little to matter.

@@ -12,6 +12,7 @@ import torch
 from bandprobe.core.errors import InputError, brief, quoted, suggest
 from bandprobe.core.files import PathLike, existing_paths, user_path
 from bandprobe.data.archives import npy_in, npy_pair, read_npy, read_npz
+from bandprobe.data.file_data import FileData
 from bandprobe.data.folders import read_folder
 from bandprobe.data.huggingface import is_saved, read_hugging_face
 from bandprobe.data.items import ItemReader
@@ -19,7 +20,7 @@ from bandprobe.data.listing import Listing, walk
 from bandprobe.data.pictures import EXTENSIONS
 from bandprobe.data.ranges import Range
 from bandprobe.data.sheets import TABLE_SUFFIXES
-from bandprobe.data.sources import ArrayData, Data, FileData
+from bandprobe.data.sources import ArrayData, Data
 from bandprobe.data.splits import Split, split_name
 from bandprobe.data.tables import read_table
 

@@ -1,8 +1,9 @@
 """What a figure must be read with, given this model and this data."""
 
 from bandprobe.core.findings import Finding
+from bandprobe.data.file_data import FileData
 from bandprobe.data.overlap import among_training_images
-from bandprobe.data.sources import ArrayData, Data, FileData, IndexedData
+from bandprobe.data.sources import ArrayData, Data, IndexedData
 from bandprobe.engine.sample import Sample
 from bandprobe.models.classifier import ModelInfo
 

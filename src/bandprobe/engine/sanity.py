@@ -10,8 +10,9 @@ from bandprobe.core.errors import InputError
 from bandprobe.core.findings import Finding
 from bandprobe.core.statistics import wilson_interval
 from bandprobe.data.datasets import DatasetData
+from bandprobe.data.file_data import FileData
 from bandprobe.data.matching import check_range, shift_remedy
-from bandprobe.data.sources import Data, FileData
+from bandprobe.data.sources import Data
 from bandprobe.engine.conventions import better_convention, far_better
 from bandprobe.engine.sample import Sample, predictor
 from bandprobe.engine.session import Matched

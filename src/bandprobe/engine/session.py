@@ -18,9 +18,10 @@ from bandprobe.core.fingerprints import fingerprint
 from bandprobe.core.memory import reusing_memory
 from bandprobe.core.rows import fitting
 from bandprobe.core.usercode import is_reference
+from bandprobe.data.file_data import FileData
 from bandprobe.data.loading import as_data, load_data
 from bandprobe.data.matching import check_range, matched
-from bandprobe.data.sources import ArrayData, Data, FileData
+from bandprobe.data.sources import ArrayData, Data
 from bandprobe.defenses.catalog import as_defenses, split_defenses
 from bandprobe.defenses.contract import Defense, Pipeline
 from bandprobe.engine.caveats import caveats

@@ -9,8 +9,9 @@ from bandprobe.attacks.criterion import Criterion
 from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.randomness import Draws
 from bandprobe.data.arrays import as_labels
+from bandprobe.data.file_data import FileData
 from bandprobe.data.matching import check_range
-from bandprobe.data.sources import ArrayData, Batch, Data, FileData
+from bandprobe.data.sources import ArrayData, Batch, Data
 from bandprobe.models.classifier import ModelInfo
 from bandprobe.models.subsets import check_among
 
