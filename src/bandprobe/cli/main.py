@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 import bandprobe as bp
+from bandprobe.cli import crafting
 from bandprobe.cli import options as o
 from bandprobe.cli.ending import BAD_INPUT, finish
 from bandprobe.cli.evaluating import detect, evaluate
@@ -37,7 +38,7 @@ def demo(out: o.Out = Path("runs/demo"), overwrite: o.Overwrite = False) -> None
     finish(run_demo(out, overwrite), out)
 
 
-for command in (evaluate, profile, detect, train, run, report):
+for command in (evaluate, *crafting.COMMANDS, profile, detect, train, run, report):
     app.command()(o.with_groups(command))
 
 

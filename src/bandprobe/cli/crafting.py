@@ -1,0 +1,5 @@
+"""`bandprobe craft`."""
+
+from collections.abc import Callable
+
+COMMANDS: tuple[Callable[..., None], ...] = ()
