@@ -1,9 +1,15 @@
-"""report.html, made from the other files of a run's folder."""
+"""report.html, made from the other files of a run's folder.
 
+A summary of kind K is shown by templates/K.html. A template reaches the modules of this package by name:
+`helpers("study_tables")` is that module, and `chart("study_charts.sweep", values)` draws with that function.
+"""
+
+import importlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import jinja2
@@ -12,7 +18,7 @@ from bandprobe.core.errors import InputError, brief, quoted, suggest
 from bandprobe.core.files import write_atomically, write_table
 from bandprobe.core.folders import Folder, identity_in
 from bandprobe.core.specs import show_pixels
-from bandprobe.report import profile_tables, study_tables, wording
+from bandprobe.report import wording
 from bandprobe.report.pictures import data_url, panels
 from bandprobe.report.tables import Rate, Table
 
@@ -22,7 +28,14 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters.update(percent=wording.percent, span=wording.span, pixels=show_pixels)
 _TEMPLATES.tests.update(rate=lambda cell: isinstance(cell, Rate), table=lambda part: isinstance(part, Table))
-_TEMPLATES.globals.update(study=study_tables, profile=profile_tables)
+
+
+def _module(name: str) -> ModuleType:
+    # Imported on demand, since matplotlib takes half a second and many pages have no chart.
+    return importlib.import_module(f"bandprobe.report.{name}")
+
+
+_TEMPLATES.globals.update(helpers=_module, Table=Table, Rate=Rate)
 
 
 def write_page(
@@ -63,11 +76,10 @@ class _Parts:
     count: int = 0
 
     def chart(self, name: str, values: Any, title: str = "") -> str:
-        # matplotlib takes half a second to import, and many pages have no chart.
-        from bandprobe.report import canvas, charts, study_charts
-
-        wanted, stem = {"svg", "pdf"} & set(self.formats), self._stem(title or name)
-        files = canvas.render(getattr(charts, name, None) or getattr(study_charts, name), values, (*wanted | {"svg"},))
+        """`name` is module.function, or a function of charts.py."""
+        module, _, function = name.rpartition(".")
+        wanted, stem = {"svg", "pdf"} & set(self.formats), self._stem(title or function)
+        files = _module("canvas").render(getattr(_module(module or "charts"), function), values, (*wanted | {"svg"},))
         for kind in wanted:
             write_atomically(self.folder.new(f"{stem}.{kind}", self.adopt), files[kind])
         return data_url(files["svg"], "svg+xml")
