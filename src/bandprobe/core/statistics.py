@@ -1,12 +1,15 @@
-"""Intervals for rates, and a paired test."""
+"""Intervals for rates, and paired tests."""
 
 import math
+from collections.abc import Sequence
 from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 
-_Z = NormalDist().inv_cdf(0.975)
+LEVEL = 0.05  # of every test, and the share of the time that an interval may miss
+POWER = 0.8  # the chance of showing a real difference, for which the number of images is worked out
+_Z = NormalDist().inv_cdf(1 - LEVEL / 2)
 
 
 def wilson_interval(rate: float, count: int) -> tuple[float, float]:
@@ -34,3 +37,58 @@ def paired_test(first: np.ndarray, second: np.ndarray) -> Paired:
     wins, losses = (int((gap > 1e-6).sum()) for gap in (first - second, second - first))
     p = min(1.0, 2 * float(bdtr(min(wins, losses), wins + losses, 0.5)))
     return Paired(float(first.mean(dtype=np.float64)), float(second.mean(dtype=np.float64)), wins, losses, p)
+
+
+def paired_interval(first: np.ndarray, second: np.ndarray) -> tuple[float, float]:
+    """The 95% interval of the mean of `second - first`.
+
+    On zeros and ones it is the melded interval (Fay and Lumbard, 2021), which leaves out 0 exactly when the sign test
+    rejects. On shares it is Student's.
+    """
+    from scipy.special import stdtrit
+
+    gaps, count = second.astype(np.float64) - first, len(first)
+    if (gaps == gaps.round()).all():
+        gained, lost = int((gaps > 0).sum()), int((gaps < 0).sum())
+        return _melded_lower(gained, lost, count), -_melded_lower(lost, gained, count)
+    half = stdtrit(count - 1, 1 - LEVEL / 2) * gaps.std(ddof=1) / math.sqrt(count) if count > 1 else 2.0
+    return max(-1.0, float(gaps.mean() - half)), min(1.0, float(gaps.mean() + half))
+
+
+def _melded_lower(gained: int, lost: int, count: int) -> float:
+    """The difference is T (2B - 1), with T the share of images that flip, and B the share of those that are gains."""
+    from scipy.optimize import brentq
+    from scipy.special import betainc, betaincinv
+
+    flips = gained + lost
+    if not gained:  # B's lower limit is 0, which leaves Clopper and Pearson's upper limit of T
+        return -1.0 if flips == count else -float(betaincinv(flips + 1, count - flips, 1 - LEVEL / 2))
+    # Fewer flips are the cautious guess if the limit is above 0, and more if it is below.
+    more = int(betainc(gained, lost + 1, 0.5) >= LEVEL / 2)
+    middles = (np.arange(2000) + 0.5) / 2000
+    shares = np.ones(1) if more and flips == count else betaincinv(flips + more, count - flips + 1 - more, middles)
+
+    def excess(difference: float) -> float:
+        return float(betainc(gained, lost + 1, np.clip((1 + difference / shares) / 2, 0, 1)).mean()) - LEVEL / 2
+
+    return float(brentq(excess, -1, 0) if more else brentq(excess, 0, 1))
+
+
+def images_needed(difference: float, flipping: float) -> int:
+    """For the sign test to show a net share `difference` of gains or losses, when a share `flipping` are either.
+
+    Connor's formula (1987), with a term for the exact test's being discrete, rounded up to two digits.
+    """
+    difference = abs(difference)
+    flipping = max(flipping, difference)
+    spread = _Z * math.sqrt(flipping) + NormalDist().inv_cdf(POWER) * math.sqrt(flipping - difference**2)
+    count = (spread / difference) ** 2 + 2 / difference
+    step = 10 ** max(0, int(math.log10(count)) - 1)
+    return math.ceil(count / step) * step
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Holm's adjustment, after which the chance of any false alarm among the tests is that of one test."""
+    order, adjusted = np.argsort(p_values), np.empty(len(p_values))
+    adjusted[order] = np.maximum.accumulate(np.asarray(p_values)[order] * np.arange(len(order), 0, -1))
+    return list(np.minimum(adjusted, 1).tolist())
