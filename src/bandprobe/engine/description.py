@@ -4,6 +4,8 @@ from typing import Any
 
 from bandprobe.core.registry import ObjectName, spec_of
 from bandprobe.core.specs import command_line
+from bandprobe.data.file_data import FileData
+from bandprobe.engine.identity import content_of
 from bandprobe.engine.run import Run
 from bandprobe.engine.spec import ModelSpec
 from bandprobe.models.classifier import Classifier, info_of
@@ -28,6 +30,7 @@ def settings_of(run: Run) -> dict[str, Any]:
         "shard_size": run.shard_size, "save_images": spec.save_images,
         "model_fingerprint": session.fingerprint(session.model(spec.model).given),
         "data_fingerprint": session.once(("identity", run.images), run.data.identity),
+        "files_fingerprint": content_of(run) if isinstance(run.data, FileData) else None,
         "batch_size": run.model.limit.size, "device": str(run.device),
     }  # fmt: skip
 

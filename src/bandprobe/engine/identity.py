@@ -57,6 +57,7 @@ def identify(run: Run, store: Store) -> tuple[dict[str, Any], Keys]:
         "detector": run.detector and _detector_version(run, store, run.detector),
         "save_images": spec.save_images,
     }  # fmt: skip
+    judging |= {"corruptions": str(spec.corruptions)} if spec.corruptions else {}
     adversarial = fingerprint([source, crafting, judging if len(run.attacks) > 1 else None])
     keys = Keys(fingerprint([adversarial, judging]), adversarial, source, inputs_of(run))
     named = {

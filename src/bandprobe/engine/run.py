@@ -75,7 +75,7 @@ class Run:
         self.decisions = Decisions(randomness, label_shift=self.checked.label_shift)
         # Results depend on where shards end, so neither the device nor the batch size has a say in it. Fewer images
         # per shard save progress more often, and more keep the batches of a white-box search full.
-        most = 250 if blind or self.model.pipeline.defenses else 1000
+        most = 250 if blind or spec.corruptions or self.model.pipeline.defenses else 1000
         fit = SHARD_VALUES // self.images.probe[0].numel()
         self.shard_size = spec.shard or min(most, fit // 8 * 8 or max(1, min(4, fit)))
 
@@ -116,7 +116,7 @@ class Run:
         self.undefended: tuple[Judge, Attacker] | None = None
         self.oblivious: Attacker | None = None
         self.attackers: list[Attacker]
-        if finished:
+        if finished or self.spec.corruptions:
             self.attackers = []
         elif self.sources or self.spec.calibration:
             self.attackers = self.blind(self.attacks, self.sources or [self.model])

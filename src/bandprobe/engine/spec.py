@@ -59,6 +59,7 @@ class RunSpec:
     reject: int | None = None
     detector: Any = None  # its scores are recorded, and with `calibration` the attacker must also get past it
     calibration: tuple[DataSpec, float] | None = None  # clean images, and the share of them to flag
+    corruptions: Any = None  # a `Suite` to judge the images under, in place of any attack
     seed: int = 0
     draws: int | None = None  # on how many to score a random model
     shard: int | None = None
