@@ -20,6 +20,7 @@ from bandprobe.tasks.study.design import read_design
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 STUDIES = sorted(ROOT.glob("studies/*.toml")) + sorted(ROOT.glob("studies/small/*.toml"))
+COMMANDS = typer.main.get_command(app).commands
 CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 
 
@@ -52,13 +53,11 @@ def no_downloads(monkeypatch):
 
 def test_the_commands_parse_and_their_specs_build(no_downloads):
     text = "".join(path.read_text() for path in [*PAGES, *STUDIES]).replace("\\\n", " ")
-    lines = re.findall(
-        r"^(?:#   )?bandprobe ((?:evaluate|profile|detect|train|run|report|list) .*)", text, re.MULTILINE
-    )
+    lines = re.findall(rf"^(?:#   )?bandprobe ((?:{'|'.join(COMMANDS)}) .*)", text, re.MULTILINE)
     built = set()
     assert len(lines) > 20
     for name, *words in (shlex.split(line, comments=True) for line in lines):
-        options = typer.main.get_command(app).commands[name].make_context(name, words).params
+        options = COMMANDS[name].make_context(name, words).params
         for kind in HOMES.keys() & options.keys():
             specs = [options[kind]] if isinstance(options[kind], str) else options[kind] or ()
             # Those that name the reader's own code or training folder cannot be built here.
@@ -93,7 +92,10 @@ def test_every_component_is_in_the_manual(kind):
 def test_every_finding_is_in_the_manual():
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
     codes = {*re.findall(r'(?:Finding|doubt)\(\s*"(\w+)"', source), *_REMARKS, *_DOUBTS}
-    assert codes == set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/findings.md").read_text(), re.MULTILINE))
+    tables = re.findall(
+        r"^\| Code \| Meaning \|\n(?:\|.*\n)+", "".join(page.read_text() for page in PAGES), re.MULTILINE
+    )
+    assert codes == set(re.findall(r"^\| `(\w+)` \|", "".join(tables), re.MULTILINE))
 
 
 @pytest.mark.parametrize("path", STUDIES, ids=lambda path: str(path.relative_to(ROOT)))

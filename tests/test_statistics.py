@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from bandprobe.core.statistics import holm, images_needed, paired_interval, paired_test
+from bandprobe.core.statistics import holm, images_needed, mean_test, paired_interval, paired_test
 
 
 def pair(gained, lost, count):
@@ -20,6 +20,7 @@ def test_the_test_is_scipys_and_the_interval_agrees_with_it(count):
             runs = pair(gained, lost, count)
             p, (lower, upper) = paired_test(*runs).p, paired_interval(*runs)
             assert p == pytest.approx(stats.binomtest(gained, gained + lost).pvalue if gained + lost else 1, rel=1e-9)
+            assert mean_test(*runs) == p
             assert -1 <= lower <= (gained - lost) / count <= upper <= 1
             assert (lower > 0 or upper < 0) == (p < 0.05)
 
@@ -50,6 +51,19 @@ def test_the_images_needed_give_the_promised_power(difference, flipping):
     flips = random.binomial(images_needed(difference, flipping), flipping, 20_000)
     lost = random.binomial(flips, (1 - difference / flipping) / 2)
     assert 0.79 < (stats.binom.cdf(lost, flips, 0.5) < 0.025).mean() < 0.96
+
+
+def test_shares_are_weighed_as_in_scipys_permutation_test():
+    first, second = np.random.default_rng(0).random((2, 400)) + np.array([[0], [0.05]])
+    wanted = stats.permutation_test([second - first], np.mean, permutation_type="samples", random_state=0).pvalue
+    assert 0.01 < wanted < 0.6 and wanted - 0.01 < mean_test(first, second) < wanted + 0.04
+
+
+@pytest.mark.parametrize(("count", "draws"), [(8, 1), (200, 1), (8, 16), (200, 16), (200, 70)])
+def test_equal_models_raise_at_most_5_percent_false_alarms(count, draws):
+    random = np.random.default_rng(0)
+    runs = random.binomial(draws, random.beta(0.4, 0.4, (3000, 1, count)), (3000, 2, count)) / draws
+    assert np.mean([mean_test(*each) < 0.05 for each in runs]) <= 0.05
 
 
 def test_holms_adjustment():

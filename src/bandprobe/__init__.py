@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from bandprobe.results.evaluation import Result
     from bandprobe.results.loading import load_result
     from bandprobe.results.study import Study, load_study
+    from bandprobe.tasks.compare import compare
+    from bandprobe.tasks.corruptions import corruptions
     from bandprobe.tasks.craft import craft
     from bandprobe.tasks.detect import detect
     from bandprobe.tasks.evaluate import evaluate
@@ -37,6 +39,8 @@ _HOMES = {
     "Study": "results.study",
     "Threat": "threat.threat",
     "build": "core.registry",
+    "compare": "tasks.compare",
+    "corruptions": "tasks.corruptions",
     "craft": "tasks.craft",
     "defend": "defenses.catalog",
     "detect": "tasks.detect",
@@ -53,8 +57,8 @@ _HOMES = {
 }
 __all__ = [
     "Attack", "Defense", "Finding", "InputError", "Outcome", "Problem", "Result", "Study", "Threat", "__version__",
-    "build", "craft", "defend", "detect", "evaluate", "load_data", "load_detector", "load_model", "load_result",
-    "load_study", "profile", "register", "run", "train",
+    "build", "compare", "corruptions", "craft", "defend", "detect", "evaluate", "load_data", "load_detector",
+    "load_model", "load_result", "load_study", "profile", "register", "run", "train",
 ]  # fmt: skip
 
 

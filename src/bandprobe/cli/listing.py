@@ -8,6 +8,7 @@ from typing import Any
 from bandprobe.core.errors import InputError, quoted, suggest
 from bandprobe.core.registry import HOMES, components
 from bandprobe.core.specs import show_pixels
+from bandprobe.corruption.suite import CORRUPTIONS
 from bandprobe.networks.weights import load_tensors, locate, shipped_names
 
 _OTHER_MODELS = {
@@ -19,13 +20,15 @@ _OTHER_MODELS = {
 
 
 def listing(kind: str | None) -> str:
-    kinds = {f"{each}{'es' if each.endswith('s') else 's'}": each for each in (*HOMES, "model")}
+    kinds = {f"{each}{'es' if each.endswith('s') else 's'}": each for each in (*HOMES, "corruption", "model")}
     word = (kind or "").lower().replace("defence", "defense")
     if not (wanted := [plural for plural, each in kinds.items() if word in ("", plural, each)]):
         raise InputError(f"Cannot list {quoted(kind)}. {suggest(word, kinds)}")
-    sections = []
+    sections, unregistered = [], {"models": _models, "corruptions": _corruptions}
     for each in wanted:
-        entries = _models() if each == "models" else dict(starmap(_entry, components(kinds[each]).items()))
+        entries = (
+            unregistered[each]() if each in unregistered else dict(starmap(_entry, components(kinds[each]).items()))
+        )
         sections.append("\n".join([each.capitalize(), *(f"  {name}\n      {text}" for name, text in entries.items())]))
     return "\n\n".join(sections)
 
@@ -39,6 +42,10 @@ def _entry(name: str, factory: Callable[..., Any]) -> tuple[str, str]:
 
     options = ", ".join(map(option, inspect.signature(factory).parameters.values()))
     return f"{name}({options})" if options else name, (inspect.getdoc(factory) or "").partition("\n")[0]
+
+
+def _corruptions() -> dict[str, str]:
+    return {f"{name} ({each.family})": inspect.getdoc(each.function) or "" for name, each in CORRUPTIONS.items()}
 
 
 def _models() -> dict[str, str]:

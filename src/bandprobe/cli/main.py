@@ -1,6 +1,7 @@
 """The `bandprobe` command."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -10,13 +11,23 @@ from typer import Argument, Option
 import bandprobe as bp
 from bandprobe.cli import crafting
 from bandprobe.cli import options as o
+from bandprobe.cli.comparing import compare
+from bandprobe.cli.corrupting import corruptions
 from bandprobe.cli.ending import BAD_INPUT, finish
 from bandprobe.cli.evaluating import detect, evaluate
+from bandprobe.cli.help import Command, Group
 from bandprobe.cli.studying import profile, report, run
 from bandprobe.cli.training import train
 from bandprobe.core.errors import InputError, printable
 
-app = typer.Typer(help=bp.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=Group,
+    help=bp.__doc__,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 
 
 def _show_version(asked: bool) -> None:
@@ -26,11 +37,15 @@ def _show_version(asked: bool) -> None:
 
 
 @app.callback()
-def _root(version: Annotated[bool, Option("--version", callback=_show_version, is_eager=True)] = False) -> None:
+def _root(
+    version: Annotated[
+        bool, Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
     pass
 
 
-@app.command()
+@app.command(cls=Command)
 def demo(out: o.Out = Path("runs/demo"), overwrite: o.Overwrite = False) -> None:
     """Compare low, high and unconstrained attacks on ResNet-18. Needs no data."""
     from bandprobe.cli.demo import run_demo
@@ -38,14 +53,17 @@ def demo(out: o.Out = Path("runs/demo"), overwrite: o.Overwrite = False) -> None
     finish(run_demo(out, overwrite), out)
 
 
-for command in (evaluate, *crafting.COMMANDS, profile, detect, train, run, report):
-    app.command()(o.with_groups(command))
+COMMANDS: tuple[Callable[..., None], ...] = (
+    evaluate, corruptions, compare, *crafting.COMMANDS, profile, detect, train, run, report,
+)  # fmt: skip
+for command in COMMANDS:
+    app.command(cls=Command)(o.with_groups(command))
 
 
-@app.command("list")
+@app.command("list", cls=Command)
 def list_(
     kind: Annotated[
-        str | None, Argument(help="attacks, bands, defenses, detectors, losses, models or recipes.")
+        str | None, Argument(help="attacks, bands, corruptions, defenses, detectors, losses, models or recipes.")
     ] = None,
 ) -> None:
     """Show what can be named, with its options."""

@@ -60,11 +60,14 @@ Sources = Annotated[
 ]
 Out = Annotated[Path, Option(help="The folder for the results.", rich_help_panel=_RUN)]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run in that folder.", rich_help_panel=_RUN)]
-Seed = Annotated[int, Option(min=0, max=2**63 - 1, rich_help_panel=_RUN)]
+Seed = Annotated[int, Option(min=0, max=2**63 - 1, help="Decides every random choice.", rich_help_panel=_RUN)]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1 or mps. CUDA if there is one.", rich_help_panel=_RUN)]
 BatchSize = Annotated[int | None, Option(min=1, help="The most images in one model call.", rich_help_panel=_RUN)]
 GreyBox = Annotated[bool, Option("--grey-box", help="Craft without the defence.", rich_help_panel=_THREAT)]
 Workers = Annotated[int | None, Option(min=1, help="Processes to share the cores or GPUs.", rich_help_panel=_RUN)]
+Shard = Annotated[int | None, Option(min=1, help="Images worked on and stored together.", rich_help_panel=_RUN)]
+Reject = Annotated[int | None, Option(min=0, help="The output that means no answer.", rich_help_panel=_MODEL)]
+KeepMode = Annotated[bool, Option("--keep-mode", help="Do not switch to eval mode.", rich_help_panel=_MODEL)]
 Checks = Annotated[bool, Option(help="Stop if model and data do not seem to match.", rich_help_panel=_RUN)]
 
 

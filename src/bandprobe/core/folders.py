@@ -20,7 +20,9 @@ _EVALUATION = (*_PAGE, "gallery.npz", "rows.npz")
 OUTPUTS = {
     "evaluate": _EVALUATION, "save": _EVALUATION, "demo": _EVALUATION, "run": (*_PAGE, "cells.csv"),
     "profile": (*_PAGE, "cells.csv", "gallery.npz"), "detect": (*_PAGE, "rows.npz", "detector.safetensors"),
-    "train": (*WEIGHTS, "checkpoint.safetensors"),
+    "train": (*WEIGHTS, "checkpoint.safetensors"), "corruptions": _EVALUATION,
+    "compare": (*_PAGE, "rows.npz", "classes.csv"), "craft": ("summary.json", "per_image.csv"),
+    "export": ("cells.csv",),
 }  # fmt: skip
 _STORED = re.compile(
     r"store/(study\.json|probe\.npz|\d{9}\.npz|models/\w{16}-\w{16}\.npz"

@@ -39,6 +39,18 @@ def paired_test(first: np.ndarray, second: np.ndarray) -> Paired:
     return Paired(float(first.mean(dtype=np.float64)), float(second.mean(dtype=np.float64)), wins, losses, p)
 
 
+def mean_test(first: np.ndarray, second: np.ndarray) -> float:
+    """The two-sided p-value of the difference in means, by flipping the sign of each image's difference.
+
+    On zeros and ones that is the exact sign test. On shares, where the sign test would take a small gain to cancel a
+    large loss, it is the normal approximation, corrected for continuity.
+    """
+    sizes = np.abs(gaps := second.astype(np.float64) - first)
+    if not (moved := sizes > 1e-6).any() or (sizes[moved] == 1).all():
+        return paired_test(first, second).p
+    return math.erfc(max(0.0, abs(gaps.sum()) - sizes[moved].mean()) / math.sqrt(2 * np.square(gaps).sum()))
+
+
 def paired_interval(first: np.ndarray, second: np.ndarray) -> tuple[float, float]:
     """The 95% interval of the mean of `second - first`.
 

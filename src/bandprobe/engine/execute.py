@@ -9,7 +9,7 @@ from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.files import PathLike
 from bandprobe.core.fingerprints import fingerprint
 from bandprobe.core.folders import Folder, claimed_folder, different_run
-from bandprobe.core.progress import progress_bar
+from bandprobe.core.progress import announce_cost, progress_bar
 from bandprobe.core.registry import users_parts
 from bandprobe.core.usercode import LoadedFiles
 from bandprobe.data.matching import check_apart
@@ -31,7 +31,8 @@ def check_workers(workers: int | None) -> None:
 def execute(schedule: Schedule, workers: int | None = None, ray: str | None = None) -> None:
     schedule.start()
     run = schedule.tasks[0].run
-    with progress_bar("Attacking", run.data.count and sum(map(Task.images_left, schedule.tasks))) as schedule.advance:
+    title = "Corrupting" if run.spec.corruptions else "Attacking"
+    with progress_bar(title, run.data.count and sum(map(Task.images_left, schedule.tasks))) as schedule.advance:
         if run.data.count is None:
             _stream(schedule)
         elif schedule.queues and (ray or (workers or 1) > 1):
@@ -110,6 +111,7 @@ def executed(
         if folder:
             store.open(folder)
         schedule = Schedule([task], store)
+        announce_cost(task.images_left(), schedule.passes(), run.images.probe.shape[-2:].numel())
         schedule.deliver = lambda shard: deliver(shard, folder)
         execute(schedule, workers)
         whole = store.whole(task.keys.rows)

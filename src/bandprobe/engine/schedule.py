@@ -85,6 +85,7 @@ class Schedule:
             run, left = task.run, task.images_left()
             each = math.prod(defense.passes for defense in run.model.pipeline.defenses)
             attack = sum(attacker.attack.estimate() * attacker.oracle.draws for attacker in run.attackers)
+            attack += len(run.spec.corruptions or ())
             costs[task.keys.images] = left * attack * (len(run.sources) or each)
             costs[task] = costs[run.judge] = left * run.judge.draws * each
         return sum(costs.values())

@@ -19,6 +19,7 @@ from bandprobe.core.progress import log
 from bandprobe.core.registry import components, register
 from bandprobe.core.usercode import LoadedFiles
 from bandprobe.data.sources import Batch, IndexedData
+from bandprobe.engine.corrupting import corruptions_shard
 from bandprobe.engine.detection import detection_shard
 from bandprobe.engine.evaluation import evaluation_shard
 from bandprobe.engine.identity import Keys, inputs_of
@@ -32,7 +33,12 @@ from bandprobe.engine.spec import RunSpec
 def work(run: Run, keys: Keys, batch: Batch, job: Job) -> Shard:
     session, started = run.session, time.perf_counter()
     before, kept = session.passes.copy(), None if job.kept is None else torch.tensor(job.kept)
-    shard = detection_shard(run, batch) if run.spec.calibration else evaluation_shard(run, keys, batch, kept)
+    if run.spec.corruptions:
+        shard = corruptions_shard(run, keys, batch)
+    elif run.spec.calibration:
+        shard = detection_shard(run, batch)
+    else:
+        shard = evaluation_shard(run, keys, batch, kept)
     shard.passes, shard.seconds = session.passes - before, time.perf_counter() - started
     session.shard_passes += shard.passes
     release_memory()

@@ -22,7 +22,7 @@ from bandprobe.results.summary import Summary
 
 
 class Saveable:
-    """What the results of `evaluate` and `detect` have in common."""
+    """What the results of `evaluate`, `detect`, `corruptions` and `compare` have in common."""
 
     command: str
     summary: dict[str, Any]  # what summary.json holds
@@ -111,11 +111,10 @@ def read_columns(root: Path, summary: dict[str, Any]) -> Columns:
 def write_report(folder: Folder, save: Sequence[str] = ()) -> Path:
     """Write report.html from summary.json and gallery.npz, and its parts in the formats of `save`."""
     path = folder.root / "gallery.npz"
-    gallery = (
-        {key: list(values) for key, values in read_arrays(path).items()}
-        if "gallery.npz" in folder.own and path.exists()
-        else {}
-    )
+    arrays = read_arrays(path) if "gallery.npz" in folder.own and path.exists() else {}
+    gallery = {key: list(values) for key, values in arrays.items()}
     summary, gallery["name"] = without_absolute_paths([read_summary(folder.root), gallery.get("name", [])])
-    record = Summary(**summary) if summary["kind"] == "evaluation" else None
+    record = (
+        Summary(**summary) if summary["kind"] == "evaluation" else arrays if summary["kind"] == "corruptions" else None
+    )
     return write_page(folder, summary, record, gallery, save)

@@ -1,0 +1,1 @@
+"""Everyday damage to images, in batches and on their own device."""

@@ -1,0 +1,116 @@
+"""What `corruptions` returns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bandprobe.core.files import write_arrays, write_json, write_table
+from bandprobe.core.folders import Folder
+from bandprobe.core.statistics import wilson_interval
+from bandprobe.corruption.suite import CORRUPTIONS
+from bandprobe.engine.shard import Columns, Shard
+from bandprobe.report.wording import Rows, percent, span
+from bandprobe.results.figures import common, findings_of, short
+from bandprobe.results.stored import Saveable, write_report
+
+
+@dataclass(repr=False)
+class Corruptions(Saveable):
+    """Accuracy under everyday corruptions. Rates lie in [0, 1]."""
+
+    summary: dict[str, Any]  # what summary.json holds
+    columns: Columns
+    gallery: Columns
+    command = "corruptions"
+
+    @property
+    def clean_accuracy(self) -> float:
+        return float(self.summary["clean_accuracy"])
+
+    @property
+    def accuracy(self) -> float:
+        """The mean over the corruptions and severities."""
+        return float(self.summary["corrupted_accuracy"])
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval of that mean."""
+        lower, upper = self.summary["interval"]
+        return lower, upper
+
+    @property
+    def accuracies(self) -> dict[str, dict[int, float]]:
+        """By corruption and severity."""
+        return {
+            each["name"]: {cell["severity"]: cell["accuracy"] for cell in each["severities"]}
+            for each in self.summary["corruptions"]
+        }
+
+    def per_image(self) -> dict[str, list[Any]]:
+        """The columns of per_image.csv, ready for `pandas.DataFrame`."""
+        shown = "id", "name", "label", "label_name", "clean_prediction", "clean", "robust"
+        table = {name: short(self.columns[name]) for name in shown if name in self.columns}
+        cells = [f"{name}_{severity}" for name, row in self.accuracies.items() for severity in row]
+        correct = self.columns["correct"].reshape(-1, len(cells)).astype(int)
+        return table | dict(zip(cells, correct.T.tolist(), strict=True))
+
+    def figures(self) -> Rows:
+        rows = [("Severity", "".join(f"{each:7}" for each in self.summary["settings"]["severities"]) + "    mean")]
+        for each in self.summary["corruptions"]:
+            cells = "".join(f"{cell['accuracy']:7.1%}" for cell in each["severities"])
+            rows.append((each["name"], f"{cells}{each['accuracy']:8.1%}"))
+        return rows
+
+    def write(self, folder: Folder) -> None:
+        write_table(folder.new("per_image.csv"), self.per_image())
+        write_arrays(folder.new("rows.npz"), self.columns)
+        write_arrays(folder.new("gallery.npz"), self.gallery)
+        write_json(folder.new("summary.json"), self.summary)
+        write_report(folder)
+
+
+def summarise_corruptions(whole: Shard, described: dict[str, Any]) -> dict[str, Any]:
+    """`described` holds the run's settings and command."""
+    columns, settings = whole.columns, described["settings"]
+    distinct = len(np.unique(columns["digest"]))
+
+    def rate(values: np.ndarray) -> dict[str, Any]:
+        mean = float(values.mean(dtype=np.float64))
+        return {"accuracy": mean, "interval": list(wilson_interval(mean, distinct))}
+
+    def by_severity(correct: np.ndarray) -> list[dict[str, Any]]:
+        return [{"severity": each, **rate(correct[..., place])} for place, each in enumerate(settings["severities"])]
+
+    entries = [
+        {"name": name, "family": CORRUPTIONS[name].family, **rate(correct), "severities": by_severity(correct)}
+        for name, correct in zip(settings["corruptions"], columns["correct"].swapaxes(0, 1), strict=True)
+    ]
+    overall, clean = rate(columns["correct"]), rate(columns["clean"])
+    summary = {
+        "kind": "corruptions", "images": len(columns["id"]), "labelled": whole.labelled,
+        "clean_accuracy": clean["accuracy"], "corrupted_accuracy": overall["accuracy"], "interval": overall["interval"],
+        "corruptions": entries, "severities": by_severity(columns["correct"]), **described,
+        **common(whole, findings_of(whole)),
+    }  # fmt: skip
+    return {"verdict": _sentence(summary), **summary}
+
+
+def _sentence(summary: dict[str, Any]) -> str:
+    entries, severities, images = summary["corruptions"], summary["settings"]["severities"], summary["images"]
+    worst, best = (pick(entries, key=lambda each: each["accuracy"]) for pick in (min, max))
+    which = f"{len(entries)} corruptions" if len(entries) > 1 else worst["name"]
+    which += f" at {len(severities)} severities" if len(severities) > 1 else f" at severity {severities[0]}"
+    sentence = (
+        f"{'Inconclusive: see the notes. ' * summary['inconclusive']}Under {which}, "
+        f"{'accuracy' if summary['labelled'] else 'the share of predictions kept'} on {images:,} "
+        f"image{'s' * (images != 1)} is {percent(summary['corrupted_accuracy'])} "
+        f"(95% interval {span(summary['interval'])})"
+    )
+    sentence += f", against {percent(summary['clean_accuracy'])} when clean." if summary["labelled"] else "."
+    if worst["accuracy"] < best["accuracy"]:
+        sentence += (
+            f" The most harmful is {worst['name']} ({percent(worst['accuracy'])}), and the least {best['name']} "
+            f"({percent(best['accuracy'])})."
+        )
+    return sentence

@@ -1,0 +1,70 @@
+"""`compare`: is the second run better or worse than the first?"""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from bandprobe.core.errors import InputError, quoted
+from bandprobe.core.files import PathLike, user_path
+from bandprobe.core.specs import command_line
+from bandprobe.results.comparison import ORDINALS, Comparison, compared
+from bandprobe.results.corruptions import Corruptions
+from bandprobe.results.evaluation import Result
+from bandprobe.results.loading import load_result
+from bandprobe.results.measures import Side, shared_measure
+from bandprobe.results.pairing import paired_rows
+from bandprobe.threat.threat import Threat
+
+Compared = PathLike | Result | Corruptions
+
+
+def compare(
+    first: Compared,
+    second: Compared,
+    *,
+    eps: float | str | None = None,
+    names: Sequence[str] | None = None,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+) -> Comparison:
+    """Compare two runs on the same images, image by image. No model is run.
+
+    Args:
+        first, second: what `evaluate` or `corruptions` returned, or their folders.
+        eps: the budget to compare at. Left out, the largest that the runs share, or for two runs of distances, the
+            median distance.
+        names: what to call the two runs. Left out, their folders or models.
+        out: write the comparison and its page here. Another comparison in that folder needs `overwrite`.
+    """
+    given = first, second
+    if names is not None and (isinstance(names, str) or len(names) != 2):
+        raise InputError(f"names is {quoted(names)}. Give two, one for each run.")
+    runs = [_loaded(each, which) for each, which in zip(given, ORDINALS, strict=True)]
+    *rows, findings = paired_rows(*runs)
+    sides = list(map(Side, runs, rows))
+    budget = None if eps is None else Threat(eps, runs[0].summary["settings"].get("norm", "linf")).eps
+    measure = shared_measure(sides, budget)
+    folders = [os.fspath(each) for each in given if isinstance(each, str | os.PathLike)]
+    command = command_line(["compare", *folders], {"eps": budget}) if len(folders) == 2 else None
+    labels = list(map(str, names or map(_name, given, runs)))
+    result = Comparison(*compared(sides, measure, findings, labels, command), list(map(user_path, folders)))
+    if out is not None:
+        result.save(out, overwrite)
+    return result
+
+
+def _loaded(given: Any, which: str) -> Result | Corruptions:
+    run = load_result(given) if isinstance(given, str | os.PathLike) else given
+    if not isinstance(run, Result | Corruptions):
+        kind = type(run).__name__
+        raise InputError(f"The {which} run is a {kind}. Give a result of evaluate or corruptions, or its folder.")
+    return run
+
+
+def _name(given: Compared, run: Result | Corruptions) -> str:
+    if isinstance(given, str | os.PathLike):
+        return os.fspath(given)
+    settings = run.summary["settings"]
+    return " behind ".join(
+        filter(None, [settings.get("weights") or settings["model"], ", ".join(settings["defenses"])])
+    )

@@ -1,0 +1,158 @@
+import copy
+import html
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import Wrapped, patterns, trained_net
+from recorded_runs import RELEASED
+from scipy import stats
+
+import bandprobe as bp
+
+DATA, THREAT = patterns(80), bp.Threat(0.02)
+
+
+def biased():
+    """It takes class 2 for class 1."""
+    return Wrapped(
+        trained_net(),
+        after=lambda logits: torch.stack([logits[:, 0], logits[:, 1:3].amax(1), logits[:, 2] - 1, logits[:, 3]], 1),
+    )
+
+
+def codes(change):
+    return {each.code for each in change.findings}
+
+
+@pytest.fixture(scope="module")
+def runs():
+    return [bp.evaluate(model, DATA, [bp.Threat(0.01), THREAT]) for model in (trained_net(), biased())]
+
+
+def edited(result, **summary):
+    result = copy.copy(result)
+    result.summary = copy.deepcopy(result.summary) | summary
+    return result
+
+
+def test_the_figures_are_those_of_the_rows(runs):
+    change, (first, second) = bp.compare(*runs), (each.robust for each in runs)
+    gained, lost = int((second > first).sum()), int((second < first).sum())
+    assert change.difference == pytest.approx(runs[1].robust_accuracy - runs[0].robust_accuracy)
+    assert change.p == change.p_mean == pytest.approx(stats.binomtest(gained, gained + lost).pvalue)
+    assert change.interval[0] < change.difference < change.interval[1] < 0 and change.outcome == "worse"
+    assert (change.classes[0]["label"], change.classes[0]["lost"]) == (2, lost) and change.images_needed is None
+    assert change.per_image()["change"] == (second - first).tolist()
+    back = bp.compare(*runs[::-1])
+    assert (back.outcome, back.p, back.interval) == ("better", change.p, (-change.interval[1], -change.interval[0]))
+    assert bp.compare(*runs, eps=0.01).difference == pytest.approx(runs[1].curve[0][1] - runs[0].curve[0][1])
+
+
+def test_images_are_known_by_content_and_counted_once(runs):
+    order = torch.cat([torch.arange(80).flip(0), torch.arange(40)])
+    change = bp.compare(runs[0], bp.evaluate(biased(), (DATA[0][order], DATA[1][order]), THREAT))
+    assert change.per_image()["change"] == bp.compare(*runs).per_image()["change"] and "repeated_images" in codes(
+        change
+    )
+
+
+def test_models_that_frame_the_same_files_differently_are_compared(net, folder):
+    first, second = (bp.evaluate(net, bp.load_data(folder, size=size), THREAT, attack="fgsm") for size in (12, 15))
+    assert {"other_framing", "not_robustness"} <= codes(bp.compare(first, second))
+
+
+@pytest.mark.parametrize(
+    ("data", "threat", "message"),
+    [
+        (patterns(80, 1), THREAT, "have 80 and 80, and share 0"), ((DATA[0][:30], DATA[1][:30]), THREAT, "share 30"),
+        ((DATA[0], DATA[1].index_fill(0, torch.tensor([0]), 1)), THREAT, "label 1 of them differently"),
+        (DATA[0], THREAT, "has none"), (DATA, bp.Threat(0.03), "share no budget"),
+        (DATA, bp.Threat(0.02, "l2"), "different threats"), (DATA, bp.Threat(0.02, band="low(4)"), "different threats"),
+    ],
+)  # fmt: skip
+def test_other_images_labels_and_threats_are_refused(data, threat, message, runs, net):
+    with pytest.raises(bp.InputError, match=message):
+        bp.compare(runs[0], bp.evaluate(net, data, threat, attack="fgsm"))
+
+
+def test_other_things_are_refused(runs, net, tmp_path):
+    corrupted = bp.corruptions(net, DATA, corruption="contrast")
+    for other, message in [(tmp_path, "no finished run"), (3, "is a int"), (corrupted, "one kind")]:
+        with pytest.raises(bp.InputError, match=message):
+            bp.compare(runs[0], other)
+    with pytest.raises(bp.InputError, match=r"no budget of 0\.015"):
+        bp.compare(*runs, eps=0.015)
+
+
+def test_too_few_images_say_how_many_would_do():
+    data = DATA[0][:12], DATA[1][:12]
+    change = bp.compare(*(bp.evaluate(model, data, THREAT, checks=False) for model in (trained_net(), biased())))
+    assert change.difference < 0 and change.outcome == "undecided" and change.failure(0) is None
+    assert 12 < change.images_needed < 200 and f"about {change.images_needed} images" in change.verdict
+
+
+def test_the_gate(runs, tmp_path, cli):
+    old, new = (run.save(tmp_path / name) for run, name in zip(runs, ("old", "new"), strict=True))
+    drop = -100 * bp.compare(old, new).difference
+    wanted = {(old, new, drop - 0.1): 3, (old, new, drop): 0, (new, old, 0): 0, (old, old, 0): 0, (old, new, "nan"): 2}
+    assert {key: cli("compare", *key[:2], "--fail-if-worse", key[2])[0] for key in wanted} == wanted
+    assert cli("compare", old, new)[0] == 0
+    assert "cannot rule out" in cli("compare", old, old, "--fail-if-worse", 1)[2]
+    status, _, errors = cli("compare", old, new, "--out", old, "--overwrite")
+    assert status == 2 and "reads" in errors and bp.load_result(old).per_image() == runs[0].per_image()
+
+
+def test_an_inconclusive_or_more_weakly_attacked_run_cannot_pass(runs, net):
+    doubtful = edited(runs[0], inconclusive=True)
+    for pair in [(runs[1], doubtful), (doubtful, runs[0]), (runs[0], bp.evaluate(net, DATA, THREAT, attack="noise"))]:
+        change = bp.compare(*pair)
+        assert change.verdict.startswith("Inconclusive") and "inconclusive" in change.failure(100)
+    with pytest.raises(bp.InputError, match="real labels"):
+        bp.compare(*[bp.evaluate(net, DATA[0], THREAT, attack="fgsm")] * 2).failure(1)
+
+
+def test_a_budget_that_leaves_nothing_does_not_hide_a_loss():
+    change = bp.compare(*(bp.evaluate(model, DATA, [THREAT, bp.Threat(0.5)]) for model in (trained_net(), biased())))
+    assert {"both_at_zero", "worse_in_part"} <= codes(change)
+
+
+def test_corruptions_are_compared_on_what_both_tried(net):
+    first = bp.corruptions(net, DATA, corruption=["gaussian_noise", "fog", "contrast"], severities=[1, 2, 3])
+    second = bp.corruptions(biased(), DATA, corruption=["fog", "contrast"], severities=[2, 3, 4])
+    means = [
+        np.mean([run.accuracies[name][level] for name in ("fog", "contrast") for level in (2, 3)])
+        for run in (first, second)
+    ]
+    change = bp.compare(first, second)
+    assert change.difference == pytest.approx(means[1] - means[0]) and change.failure(1)
+    assert "shared_corruptions" in codes(change)
+
+
+def test_the_folder_holds_it_all_and_names_stay_text(runs, tmp_path, cli):
+    change = bp.compare(*runs, names=["<b>old", "=new"], out=tmp_path)
+    page, loaded = (tmp_path / "report.html").read_text(), bp.load_result(tmp_path)
+    assert change.verdict in html.unescape(page) and "<b>old" not in page
+    assert (loaded.interval, loaded.per_image(), repr(loaded)) == (change.interval, change.per_image(), repr(change))
+    assert pd.read_csv(tmp_path / "classes.csv")["lost"].sum() == change.summary["lost"]
+    assert cli("report", tmp_path, "--save", "tex")[0] == 0
+    with pytest.raises(bp.InputError, match="different run"):
+        bp.compare(*runs[::-1], out=tmp_path)
+
+
+def test_a_released_run_is_matched_by_its_record_or_says_why_not(tmp_path):
+    old = shutil.copytree(RELEASED / "targeted", tmp_path / "old")
+    model, threat = "builtin:cifar10-pgd", bp.Threat(json.loads((old / "summary.json").read_text())["settings"]["eps"])
+    same, other = (
+        bp.evaluate(model, bp.load_data(RELEASED / "images.npz", limit=limit), threat, attack="fgsm")
+        for limit in (16, 15)
+    )
+    change = bp.compare(old, same, out=tmp_path / "change")
+    assert change.difference == pytest.approx(same.robust_accuracy - bp.load_result(old).robust_accuracy)
+    assert {"matched_by_record", "other_release"} <= codes(change)
+    assert bp.compare(*[RELEASED / "evaluation"] * 2).p == 1
+    with pytest.raises(bp.InputError, match="format 1"):
+        bp.compare(old, other)
