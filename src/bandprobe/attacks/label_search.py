@@ -1,0 +1,215 @@
+"""The nearest adversarial image, by labels alone.
+
+From any image that wins, each round estimates the boundary's normal from which way random probes fall (Chen et al.,
+2020), with probes drawn from the prior. One bisection along an arc then finds both how far to turn towards the normal
+and where the boundary lies (Reza et al., 2023).
+"""
+
+import copy
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bandprobe.attacks.priors import Prior, source_gradient, transferred
+from bandprobe.attacks.problem import Found, Oracle, Problem
+from bandprobe.core.rows import choose, per_row, row_norm
+from bandprobe.models.adapter import predictions
+from bandprobe.threat.region import Region
+
+LADDER = 12  # starts of noise, each √2 times as large as the last, up to the whole pixel range
+DONORS = 4  # the nearest other images of a winning class, which are tried as starts
+TRANSFERS = (1 / 16, 1 / 4)  # the sizes of the starts that are crafted on a source, as shares of the pixel range
+FIRST_BISECTIONS, BISECTIONS = 8, 5
+PROBES = 16  # in the first round. More give a better normal, and fewer rounds.
+REACH = 0.45  # of a probe, against the perturbation. A longer one smooths the boundary, and blurs it.
+NUDGE = 0.001  # how far each answer moves the probes' centre towards the boundary, against the perturbation
+MEMORY = 0.8  # the weight of earlier rounds in the normal. More averages out noise, and lags behind a curved boundary.
+FIT = 1
+Start = Callable[[Problem], tuple[Tensor, Tensor]]  # a point and its radius, which is infinite for a row that has none
+
+
+@dataclass
+class Nearest:
+    """Per row, the nearest image that wins. Where none was found it is the clean one, and its distance is infinite."""
+
+    images: Tensor
+    distance: Tensor
+    queries: Tensor  # that were spent on it
+
+
+def nearest(problem: Problem, queries: int, source: Oracle | None = None) -> Nearest:
+    """Search in the region's norm and band, whatever its budget, with `queries` per row. Only top classes are read.
+
+    The gradients of a `source`, a model that resembles this one, save queries.
+    """
+    search = _Search(problem, queries, source, problem.region.clean.new_zeros(len(problem))).run()
+    found, region = search.radius.isfinite(), problem.region
+    images = choose(found, _sized(region, search.radius.nan_to_num(posinf=0.0)).render(search.point), region.clean)
+    return Nearest(images, torch.where(found, region.norm.size(images - region.clean), torch.inf), search.spent)
+
+
+@dataclass(frozen=True)
+class LabelSearch:
+    """The same search, in which a row stops at its first win inside the budget."""
+
+    queries: int
+    source: Oracle | None = None
+
+    def cost(self) -> int:
+        return self.queries
+
+    def search(self, problem: Problem, start: Tensor | None = None) -> Found:
+        """Labels have no margin. It is -1 for a win, infinite with no start, and else the distance in budgets."""
+        budgets = problem.region.budgets()
+        search = _Search(problem, self.queries, self.source, budgets).run()
+        won = search.radius <= budgets
+        point = choose(won, search.point, problem.region.project(search.point.clone()))
+        return Found(point, torch.where(won, -1.0, search.radius / budgets))
+
+
+def _sized(region: Region, radius: Tensor) -> Region:
+    region = copy.copy(region)
+    region.eps = per_row(radius, region.clean)
+    return region
+
+
+class _Search:
+    """Holds each row's nearest win as a point and the radius that it lies within. A row stops at its `floor`."""
+
+    def __init__(self, problem: Problem, queries: int, source: Oracle | None, floor: Tensor) -> None:
+        clean = problem.region.clean
+        self.problem = replace(problem, region=_sized(problem.region, floor)).fork("labels")
+        self.queries, self.source, self.floor, self.prior = queries, source, floor, Prior(problem.region)
+        self.point, self.normal = torch.zeros_like(clean), torch.zeros_like(clean)
+        self.radius, self.spent = torch.full_like(floor, torch.inf), torch.zeros_like(floor, dtype=torch.long)
+        self.arcs, self.source_arcs = torch.ones_like(floor), torch.ones_like(floor)  # how far the next ones go
+        self.widest = problem.region.norm.size_of_ones(clean.shape[1:].numel())
+        self.calls = itertools.count()
+
+    def run(self) -> "_Search":
+        self._start()
+        for number in itertools.count():
+            if not len(rows := (self._active() & self.radius.isfinite()).nonzero()[:, 0]):
+                break
+            part = self.problem[rows].fork("round", number)
+            if self.source:
+                there = replace(part, region=_sized(part.region, self.radius[rows]), oracle=self.source)
+                self._turn(part, rows, source_gradient(there, self.point[rows]), self.source_arcs)
+            self.normal[rows] = MEMORY * self.normal[rows] + self._correction(
+                part, rows, round(PROBES * (number + 1) ** 0.5)
+            )
+            self._turn(part, rows, part.region.pull_back(self.normal[rows]), self.arcs)
+        return self
+
+    def _active(self) -> Tensor:
+        return (self.spent < self.queries) & (self.radius > self.floor)
+
+    def _wins(self, part: Problem, rows: Tensor, images: Tensor) -> Tensor:
+        """One query for each of these rows that has any left, and needs it."""
+        asked, won = self._active()[rows], torch.zeros_like(rows, dtype=torch.bool)
+        if asked.any():
+            chosen = slice(None) if asked.all() else asked
+            logits = part.oracle.logits(images[chosen], part.draws[chosen].fork("model", next(self.calls)))
+            won[chosen] = part.criterion[chosen].won(predictions(logits))
+            self.spent[rows] += asked
+        return won
+
+    def _attempt(self, part: Problem, rows: Tensor, point: Tensor, radius: Tensor) -> Tensor:
+        """Ask about a point, brought within a radius, and keep it if it wins and is the nearest so far."""
+        radius = radius.maximum(self.floor[rows])
+        region = _sized(part.region, radius)
+        images = region.render(point := region.project(point))
+        won = self._wins(part, rows, images)
+        if not region.latent:  # a latent is rendered differently under another radius
+            radius = radius.minimum(region.norm.size(images - region.clean))
+        nearer = won & (radius < self.radius[rows])
+        self.point[rows[nearer]], self.radius[rows[nearer]] = point[nearer], radius[nearer]
+        return won
+
+    def _start(self) -> None:
+        """Find any win, and bisect the line from it to the clean image."""
+        for start in self._starts():
+            if not len(rows := (self._active() & self.radius.isinf()).nonzero()[:, 0]):
+                break
+            point, radius = start(part := self.problem[rows])
+            if (has := radius.isfinite()).any():
+                self._attempt(part[has], rows[has], point[has], radius[has])
+        if not len(rows := (self._active() & self.radius.isfinite()).nonzero()[:, 0]):
+            return
+        part, point, radius = self.problem[rows], self.point[rows], self.radius[rows]
+        low, high = torch.zeros_like(radius), torch.ones_like(radius)
+        for _ in range(FIRST_BISECTIONS):
+            middle = ((low + high) / 2).maximum(self.floor[rows] / radius)
+            won = self._attempt(part, rows, point * per_row(middle, point), radius * middle)
+            low, high = torch.where(won, low, middle), torch.where(won, middle, high)
+
+    def _starts(self) -> Iterator[Start]:
+        noises = (partial(self._noise, number) for number in itertools.count())
+        if self.source:
+            yield from (partial(self._transferred, share) for share in (0.0,) * bool(self.floor.any()) + TRANSFERS)
+        if not self.problem.criterion.targeted:
+            yield from itertools.islice(noises, LADDER)
+        yield from (partial(self._donor, rank) for rank in range(min(DONORS, len(self.problem))))
+        yield from noises
+
+    def _transferred(self, share: float, part: Problem) -> tuple[Tensor, Tensor]:
+        assert self.source is not None
+        radius = part.region.budgets().clamp_min(share * self.widest)
+        return transferred(replace(part, region=_sized(part.region, radius), oracle=self.source)), radius
+
+    def _noise(self, number: int, part: Problem) -> tuple[Tensor, Tensor]:
+        """Each climb of the ladder is smoother than the last, since some models give all rough noise one class."""
+        climb, rung = divmod(number, LADDER)
+        radius = part.region.budgets().clamp_min(self.widest * math.sqrt(2) ** (rung + 1 - LADDER))
+        noise = self.prior.noise(part.draws.fork("start", number), 2 + 4 * (climb % 8))
+        return part.region.steepest(part.region.pull_back(noise)) * per_row(radius, noise), radius
+
+    def _donor(self, rank: int, part: Problem) -> tuple[Tensor, Tensor]:
+        others, region = self.problem.region.clean, part.region
+        gaps = torch.cdist(region.clean.flatten(1), others.flatten(1))
+        gaps[~part.criterion.won(self.problem.criterion.labels[:, None]).T] = torch.inf
+        gap, donor = gaps.kthvalue(rank + 1)
+        change = _sized(region, torch.full_like(gap, self.widest)).admit(others[donor] - region.clean)
+        return change, torch.where(gap.isfinite(), region.norm.size(change), torch.inf)
+
+    def _correction(self, part: Problem, rows: Tensor, count: int) -> Tensor:
+        """The probes, each weighted by the part of its answer that the normal so far does not explain.
+
+        Weighted by the answers themselves, they would lead to the true normal as the prior blurs it.
+        """
+        clean, normal = part.region.clean, self.normal[rows]
+        change = _sized(part.region, self.radius[rows]).render(self.point[rows]) - clean
+        reach, balance = REACH * row_norm(change), torch.zeros_like(row_norm(change))
+        sums, terms = change.new_zeros(len(rows), 3, change[0].numel()), []
+        for step in range(min(count, self.queries - int(self.spent[rows].min()))):
+            probe = self.prior.noise(part.draws.fork("probe", step))
+            images = torch.addcmul(clean, change, 1 - NUDGE * balance).addcmul_(probe, reach).clamp_(0, 1)
+            side = 2 * self._wins(part, rows, images).to(change) - 1
+            balance += per_row(side, change)
+            terms.append(torch.stack([side, torch.ones_like(side), (probe * normal).flatten(1).sum(1)], 1))
+            sums.addcmul_(terms[-1][:, :, None], probe.flatten(1)[:, None])
+        if not terms:
+            return torch.zeros_like(change)
+        sides, ones, predicted = torch.stack(terms, 2).unbind(1)
+        centred = predicted - predicted.mean(1, keepdim=True)
+        slope = FIT * ((sides * centred).sum(1) / row_norm(centred)[:, 0] ** 2).nan_to_num(0.0).clamp_min(0)
+        offset = sides.mean(1) - slope * predicted.mean(1)
+        return (sums[:, 0] - offset[:, None] * sums[:, 1] - slope[:, None] * sums[:, 2]).view_as(change)
+
+    def _turn(self, part: Problem, rows: Tensor, normal: Tensor, arcs: Tensor) -> None:
+        """In L2 the arc is a circle through the clean image, which meets a flat boundary at its nearest point."""
+        point, radius = self.point[rows], self.radius[rows]
+        step = part.region.steepest(normal) * per_row(radius, point)
+        low, high = torch.zeros_like(radius), arcs[rows]
+        for _ in range(BISECTIONS):
+            turn = (low + high) / 2
+            shrink = (1 + turn**2).rsqrt()
+            turned = point.addcmul(step, per_row(turn, point)).mul_(per_row(shrink, point))
+            won = self._attempt(part, rows, turned, radius * shrink)
+            low, high = torch.where(won, turn, low), torch.where(won, high, turn)
+        arcs[rows] = (3 * low).maximum(arcs[rows] / 2).clamp(0.02, 2.0)
