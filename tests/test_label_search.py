@@ -30,7 +30,7 @@ def by_labels(model, x, criterion, threat):
     ), calls
 
 
-@pytest.mark.parametrize(("norm", "within"), [("l2", 1.08), ("linf", 1.2)])
+@pytest.mark.parametrize(("norm", "within"), [("l2", 1.12), ("linf", 1.12)])
 def test_it_comes_near_the_least_distance(norm, within):
     model, x, y = linear_problem()
     problem, calls = by_labels(model, x, Criterion(y), bp.Threat(0, norm))

@@ -28,8 +28,7 @@ FIRST_BISECTIONS, BISECTIONS = 8, 5
 PROBES = 16  # in the first round. More give a better normal, and fewer rounds.
 REACH = 0.45  # of a probe, against the perturbation. A longer one smooths the boundary, and blurs it.
 NUDGE = 0.001  # how far each answer moves the probes' centre towards the boundary, against the perturbation
-MEMORY = 0.8  # the weight of earlier rounds in the normal. More averages out noise, and lags behind a curved boundary.
-FIT = 1
+MEMORY = 0.95  # the weight of earlier rounds in the normal. More averages out noise, and lags behind a curve.
 Start = Callable[[Problem], tuple[Tensor, Tensor]]  # a point and its radius, which is infinite for a row that has none
 
 
@@ -100,9 +99,8 @@ class _Search:
             if self.source:
                 there = replace(part, region=_sized(part.region, self.radius[rows]), oracle=self.source)
                 self._turn(part, rows, source_gradient(there, self.point[rows]), self.source_arcs)
-            self.normal[rows] = MEMORY * self.normal[rows] + self._correction(
-                part, rows, round(PROBES * (number + 1) ** 0.5)
-            )
+            probes = round(PROBES * math.sqrt(number + 1))
+            self.normal[rows] = MEMORY * self.normal[rows] + self._correction(part, rows, probes)
             self._turn(part, rows, part.region.pull_back(self.normal[rows]), self.arcs)
         return self
 
@@ -186,7 +184,7 @@ class _Search:
         change = _sized(part.region, self.radius[rows]).render(self.point[rows]) - clean
         reach, balance = REACH * row_norm(change), torch.zeros_like(row_norm(change))
         sums, terms = change.new_zeros(len(rows), 3, change[0].numel()), []
-        for step in range(min(count, self.queries - int(self.spent[rows].min()))):
+        for step in range(min(count, self.queries - int(self.spent[rows].max()) - BISECTIONS)):
             probe = self.prior.noise(part.draws.fork("probe", step))
             images = torch.addcmul(clean, change, 1 - NUDGE * balance).addcmul_(probe, reach).clamp_(0, 1)
             side = 2 * self._wins(part, rows, images).to(change) - 1
@@ -195,9 +193,9 @@ class _Search:
             sums.addcmul_(terms[-1][:, :, None], probe.flatten(1)[:, None])
         if not terms:
             return torch.zeros_like(change)
-        sides, ones, predicted = torch.stack(terms, 2).unbind(1)
+        sides, _, predicted = torch.stack(terms, 2).unbind(1)
         centred = predicted - predicted.mean(1, keepdim=True)
-        slope = FIT * ((sides * centred).sum(1) / row_norm(centred)[:, 0] ** 2).nan_to_num(0.0).clamp_min(0)
+        slope = ((sides * centred).sum(1) / row_norm(centred)[:, 0] ** 2).nan_to_num(0.0).clamp_min(0)
         offset = sides.mean(1) - slope * predicted.mean(1)
         return (sums[:, 0] - offset[:, None] * sums[:, 1] - slope[:, None] * sums[:, 2]).view_as(change)
 
