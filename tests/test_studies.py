@@ -80,6 +80,10 @@ def test_seeds_are_averaged_and_bands_are_compared_on_the_same_images(finished):
     assert (len(row["seeds"]), row["images"]) == (2, 20)
 
     test = finished.compare({"band": "high(4)"}, {"band": "none"}, grid="White", defense="none")
+    assert repr(test).startswith(f"Attack success is {test.first:.1%} for band high(4), and {test.second:.1%} for")
+    turned = finished.compare({"band": "high(4)"}, {"band": "none"}, rate="accuracy", grid="White", defense="none")
+    assert (turned.rate, turned.wins, turned.p) == ("accuracy under attack", test.losses, test.p)
+    assert turned.first == pytest.approx(1 - test.first)
     high, free = (finished.per_image(grid="White", defense="none", band=each)["robust"] for each in ("high(4)", "none"))
     assert test.losses == (high > free).sum() > 0
     assert test.first == pytest.approx(1 - high.mean())
@@ -273,6 +277,13 @@ def test_targets_and_detector_scores_get_columns(tmp_path):
         (("seeds = [0, 1]", "seeds = [0, 1.5]"), "grid 3: seeds is 1.5"),
         (("seeds = [0, 1]", f"seeds = {list(range(1000))}"), "12,012 cells, and the limit is 10,000"),
         (('"study_files.py:other"', '{ model = "study_files.py:other", wieghts = "x" }'), "Did you mean 'weights'"),
+        (("shard = 6", 'baseline = "mediam"'), "No cell has the baseline 'mediam'. Did you mean 'median'"),
+        (('name = "Auto"', 'name = "Auto"\nbaseline = "median"'), "No cell has the baseline 'median'"),
+        (("shard = 6", 'baseline = { defence = "none" }'), "Did you mean 'defense'"),
+        (('"median"', "{ size = [2, 3] }"), "Write a sweep like"),
+        (('"median"', '{ sweep = "median", size = [] }'), "An option has no values"),
+        (('"median"', '{ sweep = "median", sise = [2, 3] }'), "Did you mean 'size'"),
+        (('"median"', f'{{ sweep = "x", a = {[*range(999)]}, b = {[*range(999)]} }}'), "998,001 variants"),
         (('"data.npz"', '"gone.npz"'), "no file or folder"),
     ],
 )
@@ -320,5 +331,6 @@ def test_users_text_stays_text(tmp_path):
     assert "<script>" not in (tmp_path / "report.html").read_text()
     for path in [*tmp_path.glob("*.csv"), *tmp_path.glob("exported/*.csv")]:
         assert "'=1+1" in path.read_text() and ",=1" not in path.read_text()
-    assert all(r"\$x\$ 100\%" in path.read_text() for path in tmp_path.glob("exported/*.tex"))
+    for path in [*tmp_path.glob("exported/*.tex"), tmp_path / "exported/paper/section.tex"]:
+        assert r"\$x\$" in path.read_text() and r"100\%" in path.read_text()
     assert json.loads((tmp_path / "summary.json").read_text())["title"] == name

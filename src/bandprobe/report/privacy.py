@@ -24,16 +24,17 @@ def without_absolute_paths(content: Any) -> Any:
         length = next((n for n in range(1, len(parts)) if all(each[-n:] != parts[-n:] for each in others)), 1)
         return "/".join(parts[-length:])
 
-    _mapped(content, note)
+    with_text_changed(content, note)
     if not paths:
         return content
     known = re.compile(rf"(?<![\w.])(?:{'|'.join(map(re.escape, sorted(paths, key=len, reverse=True)))})")
-    return _mapped(content, lambda text: known.sub(lambda found: ending(found[0]), text))
+    return with_text_changed(content, lambda text: known.sub(lambda found: ending(found[0]), text))
 
 
-def _mapped(content: Any, change: Callable[[str], str]) -> Any:
+def with_text_changed(content: Any, change: Callable[[str], str]) -> Any:
+    """Nested dicts, lists and tuples, with each string in them changed."""
     if isinstance(content, dict):
-        return {change(key): _mapped(value, change) for key, value in content.items()}
-    if isinstance(content, list):
-        return [_mapped(each, change) for each in content]
+        return {with_text_changed(key, change): with_text_changed(value, change) for key, value in content.items()}
+    if type(content) in (list, tuple):
+        return type(content)(with_text_changed(each, change) for each in content)
     return change(content) if isinstance(content, str) else content

@@ -5,10 +5,12 @@ import textwrap
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator, PercentFormatter
 
-from bandprobe.report.canvas import COLOURS, as_percentages, legend_below, panels
+from bandprobe.core.specs import show_pixels
+from bandprobe.report.canvas import COLOURS, MARKERS, as_percentages, legend_below, letters_across, panels
 
 _FAMILIES = ("low", "high", "mid", "random", "resize", "blur")
 
@@ -30,12 +32,47 @@ def sweep(figure: Figure, values: dict[str, Any]) -> None:
             axes.plot(sizes, rates, marker="o", markersize=4, color=colours[name], label=name)
         ticks = sorted({point[0] for points in panel["lines"].values() for point in points})
         ticks = ticks[:: 1 + len(ticks) // 9]
-        axes.set(xscale="log", xlabel=panel["axis"], title=textwrap.fill(panel["title"], 100 // min(3, len(grid))))
+        axes.set(xscale="log", xlabel=panel["axis"], title=_wrapped(panel["title"], figure, min(3, len(grid))))
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
         axes.xaxis.set_minor_locator(NullLocator())
         as_percentages(axes)
     grid[0].set_ylabel("Attack success")
     legend_below(figure, 5 if max(map(len, names)) < 15 else 2)
+
+
+def curves(figure: Figure, values: dict[str, Any]) -> None:
+    """Each panel has `lines` of (x, rate, lower, upper, inconclusive), and may have `dashed` ones of (x, rate)."""
+    names = dict.fromkeys(name for panel in values["panels"] for name in panel["lines"])
+    looks = dict(zip(names, zip(itertools.cycle(COLOURS), itertools.cycle(MARKERS)), strict=False))
+    grid = panels(figure, len(values["panels"]), 3, 2.9, sharey=True)
+    for axes, panel in zip(grid, values["panels"], strict=True):
+        for name, points in panel["lines"].items():
+            places, rates, lowers, uppers, doubtful = np.transpose(sorted(points))
+            colour, marker = looks[name]
+            axes.fill_between(places, lowers, uppers, color=colour, alpha=0.4 / (2 + len(names)), linewidth=0)
+            axes.plot(places, rates, marker=marker, markersize=3.5, color=colour, label=name)
+            axes.plot(places[doubtful > 0], rates[doubtful > 0], "x", color="#b91c1c", markersize=9)
+        for dashes, (name, points) in zip(itertools.cycle(("--", ":", "-.")), panel.get("dashed", {}).items()):
+            axes.plot(*np.transpose(sorted(points)), linestyle=dashes, color="#111827", linewidth=1, label=name)
+        axes.set(xlabel=panel["axis"], title=_wrapped(panel["title"], figure, min(3, len(grid))))
+        ticks = sorted({point[0] for points in panel["lines"].values() for point in points})
+        _mark(axes, ticks, values["pixels"], letters_across(figure) / min(3, len(grid)))
+        as_percentages(axes)
+    grid[0].set_ylabel(values["rate"].capitalize())
+    legend_below(figure)
+
+
+def _mark(axes: Axes, ticks: list[float], pixels: bool, letters: float) -> None:
+    """Ticks at the values that were run, as many as have room, on a log scale if they span a wide range."""
+    if logarithmic := ticks[0] > 0 and len(ticks) > 2 and ticks[-1] >= 10 * ticks[0]:
+        axes.set_xscale("log")
+        axes.xaxis.set_minor_locator(NullLocator())
+    texts = [show_pixels(tick) if pixels else f"{tick:g}" for tick in ticks]
+    places = np.log(ticks) if logarithmic else np.array(ticks)
+    gap, kept = 1.3 * max(map(len, texts)) / letters * np.ptp(places), [0]
+    for number, place in enumerate(places):
+        kept += [number] * bool(place - places[kept[-1]] > gap)
+    axes.set_xticks([ticks[number] for number in kept], [texts[number] for number in kept])
 
 
 def matrices(figure: Figure, values: dict[str, Any]) -> None:
@@ -46,16 +83,19 @@ def matrices(figure: Figure, values: dict[str, Any]) -> None:
     scale = {"cmap": "RdBu_r", "vmin": -1, "vmax": 1} if relative else {"cmap": "Reds", "vmin": 0, "vmax": 1}
     for axes, panel in zip(grid, values["panels"], strict=True):
         rates = np.array(panel["rates"], dtype=float)
-        axes.pcolormesh(np.arange(len(columns)), np.arange(len(rows)), rates, **scale)  # type: ignore[arg-type]
+        edges = (np.arange(len(each) + 1) - 0.5 for each in (columns, rows))  # centres give a lone row no height
+        axes.pcolormesh(*edges, rates, **scale)  # type: ignore[arg-type]
         for (row, column), rate in np.ndenumerate(rates):
             text = "" if np.isnan(rate) else f"{rate:+.2f}" if relative else f"{rate:.0%}"
             ink = "white" if abs(rate) > 0.6 else "black"
-            axes.text(column, row, text, ha="center", va="center", size=9, color=ink)
-        axes.set_xticks(range(len(columns)), map(_cut, columns), rotation=30, ha="right", size=8)
-        axes.set_yticks(range(len(rows)), map(_cut, rows), size=8)
-        axes.set(title=textwrap.fill(panel["title"], 45), ylim=(len(rows) - 0.5, -0.5), xlim=(-0.5, len(columns) - 0.5))
-    figure.supxlabel("Target", size=10)
-    figure.supylabel("Source", size=10)
+            axes.text(column, row, text, ha="center", va="center", size="small", color=ink)
+        axes.set_xticks(range(len(columns)), map(_cut, columns), rotation=30, ha="right", size="small")
+        axes.set_yticks(range(len(rows)), map(_cut, rows), size="small")
+        axes.set(
+            title=_wrapped(panel["title"], figure, 2), ylim=(len(rows) - 0.5, -0.5), xlim=(-0.5, len(columns) - 0.5)
+        )
+    figure.supxlabel("Target")
+    figure.supylabel("Source")
 
 
 def distributions(figure: Figure, values: dict[str, Any]) -> None:
@@ -86,6 +126,10 @@ def gradient_spectra(figure: Figure, subjects: list[dict[str, Any]]) -> None:
     axes.yaxis.set_minor_locator(NullLocator())
     axes.axhline(1, color="#9ca3af", linestyle=":", linewidth=1)
     legend_below(figure, 2)
+
+
+def _wrapped(title: str, figure: Figure, across: int) -> str:
+    return textwrap.fill(title, int(0.9 * letters_across(figure) / across), max_lines=4, placeholder="…")
 
 
 def _cut(label: str) -> str:

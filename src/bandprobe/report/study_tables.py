@@ -1,87 +1,67 @@
 """Arranging a study's rows into the tables and charts that suit each grid."""
 
+import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from statistics import fmean
 from typing import Any
 
 from bandprobe.core.errors import printable
-from bandprobe.core.specs import parse_spec, show_pixels
-from bandprobe.report.tables import Rate, Table
+from bandprobe.core.specs import parse_spec
+from bandprobe.report.study_conclusions import tests_tables
+from bandprobe.report.study_curves import against_budget, against_options
+from bandprobe.report.study_labels import (
+    ATTACK,
+    LABELS,
+    TARGET,
+    Chart,
+    Row,
+    as_standing,
+    cell_of,
+    grouped,
+    name_of,
+    rate_name,
+    shown,
+    titled,
+    varying,
+)  # fmt: skip
+from bandprobe.report.tables import Inconclusive, Rate, Table
 
-Row = dict[str, Any]
-_LABELS = {
-    "model": "Model", "defense": "Defence", "source": "Source", "attack": "Attack", "eps": "eps", "norm": "Norm",
-    "targets": "Targets", "band": "Band",
-}  # fmt: skip
-_TARGET, _ATTACK = ("model", "defense"), ("attack", "eps", "norm", "targets")
 # Past these a page stops being read, and drawing it takes long. The tables always hold everything.
-MAX_CHARTS, MAX_PANELS, MAX_COLUMNS, MAX_SIDE, MAX_PRINTED = 24, 12, 6, 16, 40
-
-
-@dataclass(frozen=True)
-class Chart:
-    title: str
-    drawer: str
-    values: dict[str, Any]
+MAX_CHARTS, MAX_PANELS, MAX_COLUMNS, MAX_SIDE, MAX_PRINTED = 24, 12, 8, 16, 40
 
 
 def sections(summary: dict[str, Any]) -> dict[str, list[Chart | Table]]:
     """For each grid, what to show of it."""
     found: dict[str, list[Chart | Table]] = {}
     charts = 0
-    for (name,), rows in _grouped(summary["rows"], ("grid",)).items():
-        parts = [*_sweeps(rows), *_matrices(rows), *_distributions(rows)][: max(0, MAX_CHARTS - charts)]
+    for (name,), rows in grouped(summary["rows"], ("grid",)).items():
+        standings = [each for each in summary["standings"] if each["grid"] == name]
+        baseline = summary["grids"][name]["baseline"]
+        curves = [*against_budget(standings, baseline), *against_options(rows, standings)]
+        parts = [*curves, *_sweeps(rows), *_matrices(rows), *_distributions(rows)][: max(0, MAX_CHARTS - charts)]
         charts += len(parts)
-        found[name] = [*parts, *_defense_table(rows), _full_table(rows)]
+        found[name] = [*parts, *_defense_tables(rows, standings), *tests_tables(standings, baseline), _full_table(rows)]
     return found
 
 
 def study_text(summary: dict[str, Any]) -> str:
     lines = [f"{printable(summary['title'])}: {summary['finished']:,} of {summary['cells']:,} cells are finished."]
-    for (name,), rows in _grouped(summary["rows"], ("grid",)).items():
+    for (name,), rows in grouped(summary["rows"], ("grid",)).items():
         table = _full_table(rows).text() if len(rows) <= MAX_PRINTED else f"  {len(rows):,} rows: see the report."
-        lines += ["", printable(name), table]
+        concluded = textwrap.wrap(printable(" ".join(summary["conclusions"][name])), 100)
+        lines += ["", printable(name), table, *([""] if concluded else []), *concluded]
     notes = [f"Failed: {failure_name(each)}: {each['failure']}" for each in summary["failures"]]
     notes += [f"Note: {warning}" for warning in summary["warnings"]]
     return "\n".join([*lines, *([""] if notes else []), *map(printable, notes[:MAX_PRINTED])])
 
 
 def failure_name(failure: Row) -> str:
-    return ", ".join(filter(None, [failure["grid"], _name(failure, tuple(_LABELS)), f"seed {failure['seed']}"]))
+    return ", ".join(filter(None, [failure["grid"], name_of(failure, tuple(LABELS)), f"seed {failure['seed']}"]))
 
 
 def target_name(row: Row) -> str:
-    return _name(row, _TARGET)
-
-
-def _grouped(rows: Iterable[Row], keys: Sequence[str]) -> dict[tuple[Any, ...], list[Row]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[tuple(row[key] for key in keys)].append(row)
-    return groups
-
-
-def _varying(rows: list[Row], keys: Iterable[str]) -> list[str]:
-    return [key for key in keys if len({row[key] for row in rows}) > 1]
-
-
-def _shown(row: Row, key: str) -> str:
-    return show_pixels(row[key]) if key == "eps" else str(row[key])
-
-
-def _name(row: Row, keys: Sequence[str]) -> str:
-    forms: dict[str, Callable[[str], str]] = {
-        "eps": "eps {}".format,
-        "norm": lambda norm: "L2" if norm == "l2" else "",
-        "targets": lambda kind: "" if kind == "none" else f"{kind} targets".replace("data targets", "targeted"),
-        "defense": lambda name: "" if name == "none" else f"behind {name}",
-        "band": lambda name: "no band" if name == "none" else name,
-        "source": lambda name: name if name.endswith("-box") else f"from {name}",
-    }
-    text = ", ".join(filter(None, (forms.get(key, str)(_shown(row, key)) for key in keys)))
-    return text.replace(", behind", " behind")
+    return name_of(row, TARGET)
 
 
 def _success(rows: list[Row]) -> Rate:
@@ -98,9 +78,9 @@ def _sweeps(rows: list[Row]) -> Iterator[Chart]:
     points = set(filter(None, map(_family_and_size, rows)))
     if len(points) == len({family for family, _ in points}):
         return
-    pair = (*_TARGET, "source")
-    pairs = _grouped(rows, pair)
-    shown = {_name(own[0], pair): own for own in pairs.values()} if len(pairs) <= 4 else {}
+    pair = (*TARGET, "source")
+    pairs = grouped(rows, pair)
+    charted = {name_of(own[0], pair): own for own in pairs.values()} if len(pairs) <= 4 else {}
     means = {
         "transfers between different models": [
             row for row in rows if row["source"] != "white-box" and not row["own_source"]
@@ -109,25 +89,25 @@ def _sweeps(rows: list[Row]) -> Iterator[Chart]:
         "white-box targets": [row for row in rows if row["source"] == "white-box"],
     }
     for setting, own in means.items():
-        groups = _grouped(own, pair)
+        groups = grouped(own, pair)
         if len(groups) == 1:
-            shown.setdefault(_name(own[0], pair), own)
+            charted.setdefault(name_of(own[0], pair), own)
         elif len(set(map(len, groups.values()))) == 1 and (len(pairs) > 4 or setting != "white-box targets"):
-            shown[f"the mean over {len(groups)} {setting}"] = own
-    for name, own in shown.items():
-        panels = [panel for group in _grouped(own, _ATTACK).values() for panel in _sweep_panels(group)]
+            charted[f"the mean over {len(groups)} {setting}"] = own
+    for name, own in charted.items():
+        panels = [panel for group in grouped(own, ATTACK).values() for panel in _sweep_panels(group)]
         if panels:
-            yield Chart(f"Success against band size: {name}", "sweep", {"panels": panels[:MAX_PANELS]})
+            yield Chart(f"Attack success against band size: {name}", "sweep", {"panels": panels[:MAX_PANELS]})
 
 
 def _sweep_panels(rows: list[Row]) -> Iterator[dict[str, Any]]:
     lines: dict[str, list[tuple[float, ...]]] = defaultdict(list)
-    by_point = _grouped([row | {"point": _family_and_size(row)} for row in rows if row["band_spec"]], ("point",))
+    by_point = grouped([row | {"point": _family_and_size(row)} for row in rows if row["band_spec"]], ("point",))
     for (point,), own in by_point.items():
         if point:
             lines[point[0]].append((point[1], *_success(own)))
     free = [row for row in rows if not row["band_spec"]]
-    common = {"title": _name(rows[0], _ATTACK), "levels": {"no band": _success(free)} if free else {}}
+    common = {"title": name_of(rows[0], ATTACK), "levels": {"no band": _success(free)} if free else {}}
     blur = lines.pop("blur", None)
     if lines:
         yield {**common, "lines": lines, "axis": "Band size n"}
@@ -137,8 +117,8 @@ def _sweep_panels(rows: list[Row]) -> Iterator[dict[str, Any]]:
 
 def _matrices(rows: list[Row]) -> Iterator[Chart]:
     rows = [row for row in rows if row["source"] != "white-box"]
-    sources, targets = _grouped(rows, ("source",)), _grouped(rows, _TARGET)
-    settings = _grouped(rows, (*_ATTACK, "band"))
+    sources, targets = grouped(rows, ("source",)), grouped(rows, TARGET)
+    settings = grouped(rows, (*ATTACK, "band"))
     if set(sources) <= {("grey-box",)} or not 1 < len(targets) <= MAX_SIDE or len(sources) > MAX_SIDE:
         return
     if len(settings) > MAX_PANELS:
@@ -148,64 +128,77 @@ def _matrices(rows: list[Row]) -> Iterator[Chart]:
         found = {((row["source"],), (row["model"], row["defense"])): row["attack_success"] for row in own}
         rates = [[found.get((source, target)) for target in targets] for source in sources]
         changes = [[rate / line[0] - 1 if line[0] and rate is not None else None for rate in line] for line in rates]
-        title = _name(own[0], (*_ATTACK, "band"))
+        title = name_of(own[0], (*ATTACK, "band"))
         plain.append({"title": title, "rates": rates})
         relative.append({"title": title, "rates": changes})
-    columns = [_name(own[0], _TARGET) for own in targets.values()]
+    columns = [name_of(own[0], TARGET) for own in targets.values()]
     common = {"rows": [source for (source,) in sources], "columns": columns}
-    yield Chart("Success from each source on each target", "matrices", {**common, "panels": plain, "relative": False})
-    title = f"Relative difference from the success on {columns[0]}"
+    yield Chart(
+        "Attack success from each source on each target", "matrices", {**common, "panels": plain, "relative": False}
+    )
+    title = f"Relative difference from the attack success on {columns[0]}"
     yield Chart(title, "matrices", {**common, "panels": relative, "relative": True})
 
 
 def _distributions(rows: list[Row]) -> Iterator[Chart]:
-    for own in _grouped([row for row in rows if "scores" in row], _TARGET).values():
-        keys, first = _varying(own, _LABELS) or ["attack"], own[0]["scores"]
-        histograms = {"clean": first["clean_score"]} | {_name(row, keys): row["scores"]["score"] for row in own[:12]}
+    for own in grouped([row for row in rows if "scores" in row], TARGET).values():
+        keys, first = varying(own, LABELS) or ["attack"], own[0]["scores"]
+        histograms = {"clean": first["clean_score"]} | {name_of(row, keys): row["scores"]["score"] for row in own[:12]}
         values = {"detector": first["detector"], "histograms": histograms}
-        yield Chart(f"Scores of the images that {_name(own[0], _TARGET)} gets right", "distributions", values)
+        yield Chart(f"Scores of the images that {name_of(own[0], TARGET)} gets right", "distributions", values)
 
 
-def _defense_table(rows: list[Row]) -> Iterator[Table]:
-    keys = _varying(rows, ("source", *_ATTACK, "band")) or ["source"]
-    targets, settings = _grouped(rows, _TARGET), _grouped(rows, keys)
-    if len(targets) < 2 or len(settings) > MAX_COLUMNS:
-        return
-    lines = []
-    for target, own in targets.items():
-        found = {tuple(row[key] for key in keys): row for row in own}
-        rates = [_accuracy(found[setting]) if setting in found else "" for setting in settings]
-        lines.append([*target, Rate.of(own[0]["clean_accuracy"], own[0]["images"]), *rates])
-    header = ["Model", "Defence", "Clean", *(_name(own[0], keys) or "untargeted" for own in settings.values())]
-    yield Table(_titled("Accuracy of each model and defence", rows, [*_TARGET, *keys]), header, lines, 2)
+def _defense_tables(rows: list[Row], standings: list[Row]) -> Iterator[Table]:
+    """A row for each model and defence, and a column for each attack, or for the worst case if those are too many."""
+    for (measure,), cells in grouped(map(as_standing, rows), ("measure",)).items():
+        worst = [each for each in standings if each["measure"] == measure]
+        worst = worst if any(each["attacks"] > 1 for each in worst) else []
+        keys = varying(cells, ("source", *ATTACK, "band")) or ["source"]
+        threat = [key for key in keys if key not in ("source", "attack")]
+        attacks = [(name_of(own[0], keys) or "untargeted", own) for own in grouped(cells, keys).values()]
+        pooled = [(name_of(own[0], threat), own) for own in grouped(worst, threat).values()]
+        columns = attacks + [(f"Worst case{', ' * bool(name)}{name}", own) for name, own in pooled]
+        name = "Targeted success on" if measure == "success" else "Accuracy of"
+        if len(columns) > MAX_COLUMNS and pooled:
+            columns, name = pooled, f"Worst-case {rate_name(worst)} {name[-2:]}"
+        targets, labels = grouped(cells, TARGET), varying(cells, TARGET)
+        if len(targets) < 2 or len(columns) > MAX_COLUMNS:
+            continue
+        found = [{target: cell_of(each[0]) for target, each in grouped(own, TARGET).items()} for _, own in columns]
+        lines = [
+            [*(own[0][key] for key in labels), Rate.of(own[0]["clean_accuracy"], own[0]["images"]),
+             *(column.get(target, "") for column in found)]
+            for target, own in targets.items()
+        ]  # fmt: skip
+        header = [*(LABELS[key] for key in labels), "Clean accuracy", *(heading for heading, _ in columns)]
+        title = titled(f"{name} each {' and '.join(LABELS[key].lower() for key in labels)}", cells, [*labels, *keys])
+        note = "The worst case is taken for each image, over all the attacks." * bool(pooled)
+        table = Table(title, header, lines, len(labels), note=note).with_best([len(labels)])
+        yield table.with_best(range(len(labels) + 1, len(header)), min if measure == "success" else max)
 
 
-def _accuracy(row: Row) -> Rate | str:
+def _accuracy(row: Row) -> Rate | Inconclusive:
     rate = Rate(row["robust_accuracy"], *row["interval"])
-    return f"inconclusive: {rate}" if row["inconclusive"] else rate
+    return Inconclusive(rate) if row["inconclusive"] else rate
 
 
 def _full_table(rows: list[Row]) -> Table:
-    keys = _varying(rows, _LABELS) or ["model"]
+    keys = varying(rows, LABELS) or ["model"]
     columns: dict[str, Callable[[Row], Any]] = {
-        "Clean": lambda row: f"{row['clean_accuracy']:.1%}",
+        "Clean accuracy": lambda row: f"{row['clean_accuracy']:.1%}",
         "Accuracy under attack": _accuracy,
-        "Success": lambda row: _success([row]),
+        "Attack success": lambda row: _success([row]),
     }
     if any(len(row["seeds"]) > 1 for row in rows):
-        columns["Over seeds"] = lambda row: f"{min(row['seeds']):.1%} to {max(row['seeds']):.1%} ({len(row['seeds'])})"
+        columns["Success over seeds"] = lambda row: (
+            f"{min(row['seeds']):.1%} to {max(row['seeds']):.1%} ({len(row['seeds'])})"
+        )
     if any("against_no_band" in row for row in rows):
-        columns["Against no band"] = _difference
+        columns["Success against no band"] = _difference
     if any("scores" in row for row in rows):
         columns["Median score"] = _median_score
-    lines = [[*(_shown(row, key) for key in keys), *(cell(row) for cell in columns.values())] for row in rows]
-    return Table(_titled("Every cell", rows, keys), [*(_LABELS[key] for key in keys), *columns], lines, len(keys))
-
-
-def _titled(title: str, rows: list[Row], shown: list[str]) -> str:
-    """With the labels that all rows share."""
-    fixed = _name(rows[0], [key for key in _LABELS if key not in shown])
-    return f"{title}: {fixed}{', ' if fixed else ''}{rows[0]['images']:,} images"
+    lines = [[*(shown(row, key) for key in keys), *(cell(row) for cell in columns.values())] for row in rows]
+    return Table(titled("Every cell", rows, keys), [*(LABELS[key] for key in keys), *columns], lines, len(keys))
 
 
 def _difference(row: Row) -> str:

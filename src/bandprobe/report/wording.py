@@ -17,6 +17,14 @@ def span(interval: Sequence[float]) -> str:
     return f"{percent(interval[0])} to {percent(interval[1])}"
 
 
+def p_value(p: float) -> str:
+    return "p < 0.001" if p < 0.001 else f"p = {p:.2g}"
+
+
+def listing(names: Sequence[str], last: str = "and") -> str:
+    return f" {last} ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+
+
 def text_table(sentence: str, rows: Rows, warnings: list[str]) -> str:
     width = max(len(name) for name, _ in rows)
     lines = [*textwrap.wrap(printable(sentence), 100), "", *(f"  {name:<{width}}  {value}" for name, value in rows)]

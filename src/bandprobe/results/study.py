@@ -16,18 +16,23 @@ from bandprobe.core.files import PathLike, read_arrays, read_json, write_json, w
 from bandprobe.core.findings import Finding
 from bandprobe.core.folders import Folder
 from bandprobe.core.specs import parse_number
-from bandprobe.core.statistics import Paired, paired_test
+from bandprobe.core.statistics import paired_test
 from bandprobe.engine.shard import Columns, Shard
 from bandprobe.engine.store import INDEX, Store
+from bandprobe.report.methods import setup_of
+from bandprobe.report.study_conclusions import conclusions
 from bandprobe.report.study_tables import study_text, target_name
 from bandprobe.results.figures import common, findings_of, image_rows, rates
+from bandprobe.results.standings import default_baseline, standings_of
 from bandprobe.results.stored import write_report
+from bandprobe.results.study_measures import CellComparison, distinct, per_image, success_of
 
 if TYPE_CHECKING:
     import pandas
 
 Entry = dict[str, Any]
 _REJECTIONS = ["clean_rejected", "rejected", "clean_accepted_wrong", "accepted_wrong"]
+_RATES = {"success": "attack success", "accuracy": "accuracy under attack"}
 _OPTIONAL = ("target", "reached", "oblivious", "clean_score", "score", *_REJECTIONS)
 
 
@@ -42,7 +47,10 @@ class Study:
             self.index["passes"] = {}
             for settings, labels in ((entry["settings"], entry["labels"]) for entry in self.entries):
                 content = settings["data"] if "." in settings["data"] or "/" in settings["data"] else labels["grid"]
-                settings.update(data_content=content, reject=None)
+                source = labels["source"]
+                settings.setdefault("setting", source if source in ("white-box", "grey-box") else "transfer")
+                settings.update(seed=labels["seed"], targets=None if labels["targets"] == "none" else labels["targets"])
+                settings.update(data_content=content, reject=None, includes_auto=settings["attack"].startswith("auto"))
 
     @property
     def failures(self) -> list[dict[str, Any]]:
@@ -62,8 +70,26 @@ class Study:
         frames = [pandas.DataFrame(table) for table in self._image_tables(self._wanted(labels))]
         return pandas.concat(frames, ignore_index=True)
 
-    def compare(self, first: Mapping[str, Any], second: Mapping[str, Any], **both: Any) -> Paired:
-        """A paired test of attack success, as each image's mean over the cells that are alike in all other labels."""
+    @property
+    def conclusions(self) -> dict[str, list[str]]:
+        """By grid, what it shows, in sentences."""
+        return dict(self.summary["conclusions"])
+
+    def standings(self) -> "pandas.DataFrame":
+        """A row for each model, defence or whatever else a grid compares, with its test against the baseline."""
+        import pandas
+
+        return pandas.json_normalize([{**each, "test": each["test"] or {}} for each in self.summary["standings"]])
+
+    def compare(
+        self, first: Mapping[str, Any], second: Mapping[str, Any], *, rate: str = "success", **both: Any
+    ) -> CellComparison:
+        """A paired test of two selections, by each image's mean over the cells that are alike in all other labels.
+
+        `rate` is "success", the attack's, or "accuracy", the model's under attack.
+        """
+        if rate not in _RATES:
+            raise InputError(f"Cannot compare by {quoted(rate)}. {suggest(str(rate), _RATES)}")
         varied = {*first, *second, "seed"}
 
         def rest(entry: Entry) -> tuple[Any, ...]:
@@ -79,7 +105,11 @@ class Study:
         rows = {shard.columns["name"].tobytes() for side in sides for shard in side}
         if len(rows) > 1 or len({entry["settings"]["data_content"] for side in matched for entry in side}) > 1:
             raise InputError("Those cells were run on different images. Select cells of one grid.")
-        return paired_test(*(np.mean([success_of(shard.columns) for shard in side], 0) for side in sides))
+        ours, theirs = (np.mean([per_image(shard.columns, rate) for shard in side], 0) for side in sides)
+        test = paired_test(*(values[distinct(sides[0][0].columns)] for values in (ours, theirs)))
+        names = [", ".join(f"{key} {value}" for key, value in labels.items()) for labels in (first, second)]
+        figures = float(ours.mean()), float(theirs.mean())
+        return CellComparison(_RATES[rate], (names[0], names[1]), *figures, test.wins, test.losses, test.p)
 
     def adversarial(self, **labels: Any) -> Tensor:
         """One cell's images, if the study says `keep_images = true`."""
@@ -115,7 +145,26 @@ class Study:
             **common(spent, findings), "kind": "study", "title": self.index["title"], "about": self.index["about"],
             "cells": len(self.entries), "finished": finished, "failures": self.failures,
             "settings": _described(self.entries), "versions": self.index["versions"], "rows": rows,
+            "command": self.index.get("command"), **self._concluded(),
         }  # fmt: skip
+
+    def _concluded(self) -> dict[str, Any]:
+        def read(entry: Entry) -> Shard | None:
+            return next((shard for _, shard in self.finished([entry])), None)
+
+        found: dict[str, Any] = {"grids": {}, "standings": [], "conclusions": {}}
+        for name in dict.fromkeys(entry["labels"]["grid"] for entry in self.entries):
+            entries = [entry for entry in self.entries if entry["labels"]["grid"] == name]
+            baseline = self.index.get("baselines", {}).get(name) or default_baseline([e["labels"] for e in entries])
+            standings = standings_of(entries, baseline, read)
+            named = [
+                entry["settings"] | {"model": entry["labels"]["model"], "sources": [entry["labels"]["source"]]}
+                for entry in entries
+            ]
+            found["grids"][name] = setup_of(named) | {"baseline": baseline, "aliases": _aliases(entries)}
+            found["standings"] += standings
+            found["conclusions"][name] = conclusions(standings, baseline)
+        return found
 
     def _family_rows(self, bands: dict[str, list[Entry]]) -> Iterator[dict[str, Any]]:
         """The rows that differ only in their band, each tested against the one with none."""
@@ -202,6 +251,21 @@ def _cell_row(entry: Entry, shard: Shard) -> dict[str, Any]:
     return {**entry["labels"], **figures, "inconclusive": shard.inconclusive, **cost}
 
 
+def _aliases(entries: list[Entry]) -> dict[str, str]:
+    """What the names of models, defences and attacks stand for. A name that is swept is given once."""
+    found = {}
+    for labels, settings in ((entry["labels"], entry["settings"]) for entry in entries):
+        specs = {
+            "model": settings["model"],
+            "defense": ", then ".join(settings["defenses"]),
+            "attack": settings["attack"],
+        }
+        for name, spec in ((labels[key], spec) for key, spec in specs.items() if spec):
+            if (stem := name.partition("(")[0]) != spec.partition("(")[0].replace(", then ", ", "):
+                found[stem] = spec if stem == name else spec.partition("(")[0]
+    return found
+
+
 def _described(entries: list[Entry]) -> dict[str, Any]:
     """What each of the study's names stands for, and each grid's data."""
     described: dict[str, Any] = {}
@@ -216,11 +280,6 @@ def _described(entries: list[Entry]) -> dict[str, Any]:
         pairs["source"] = [] if labels["source"] == "grey-box" else settings["sources"]
         described |= {labels[key]: value for key, value in pairs.items() if value and value != [labels[key]]}
     return described
-
-
-def success_of(columns: Columns) -> np.ndarray:
-    """Success as the papers count it: any wrong answer, clean errors included, or else reaching the target."""
-    return (columns["reached"] if "reached" in columns else 1 - columns["robust"]).astype(np.float64)
 
 
 def combined(seeds: list[Columns]) -> Columns:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from bandprobe.core.errors import InputError, quoted
-from bandprobe.core.specs import parse_spec
-from bandprobe.core.usercode import is_reference
+from bandprobe.core.specs import Spec, parse_spec
+from bandprobe.core.usercode import blamed, instantiated, is_reference, location_of
 from bandprobe.engine.spec import DataSpec, ModelSpec, RunSpec
 from bandprobe.tasks.study.design import DATA_OPTIONS, Design, Grid, ModelEntry
 from bandprobe.threat.threat import Threat
@@ -56,6 +56,7 @@ class Names:
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.given = given
         self.model, self.data = functools.cache(self._model), functools.cache(self._data)
+        self.named = functools.cache(self._named)
 
     def _model(self, name: str, with_twin: bool = True) -> ModelSpec:
         named = self.given.get(name, name)
@@ -71,11 +72,30 @@ class Names:
     def _data(self, name: str, **options: Any) -> DataSpec:
         return DataSpec(self.given.get(name, name), options)
 
-    def part(self, name: str) -> Any:
-        """An attack, defence or detector. Its `pool` and `weights` may be names too."""
-        named = self.given.get(name, name)
+    def _named(self, text: str) -> Any:
+        """A name may be given options, as in `Blur(sigma=2)`."""
+        name, _, options = (text, "", "") if text in self.given else text.partition("(")
+        named = self.given.get(name, text)
         if isinstance(named, ModelEntry):
             raise InputError(f"{quoted(name)} names a model. List it under models or sources.")
+        # A name that only repeats its part's own name does not hide that part.
+        if name not in self.given or not options or (isinstance(named, str) and named.partition("(")[0] == name):
+            return named if text in self.given else text
+        call = parse_spec(f"options({options}")
+        if isinstance(named, list | tuple):
+            raise InputError(f"{quoted(name)} is a list, which takes no options. Give them to one of its members.")
+        if isinstance(named, str):
+            place = location_of(named) if is_reference(named) else ""
+            start, bracket, earlier = named.removeprefix(place).partition("(")
+            fixed = parse_spec(f"options({earlier}") if bracket else Spec("")
+            merged = Spec("", call.args or fixed.args, fixed.options | call.options)
+            return f"{place}{start}{merged}"
+        with blamed(text):
+            return instantiated(named, *call.args, **call.options)
+
+    def part(self, name: str) -> Any:
+        """An attack, defence or detector. Its `pool` and `weights` may be names too."""
+        named = self.named(name)
         if not isinstance(named, str) or is_reference(named):
             return named
         spec = parse_spec(named)

@@ -15,13 +15,19 @@ from bandprobe.core.specs import parse_number
 from bandprobe.core.usercode import location_of
 from bandprobe.data.paths import absolute_name
 from bandprobe.data.ranges import Range, as_range
+from bandprobe.tasks.study.sweeps import swept
 
 MAX_FILE_BYTES = 2**20
 IN_MEMORY = "data in memory"
 DATA_OPTIONS = ("size", "limit", "first_label", "range", "label_column")  # the keys that go to `load_data`
 
 _NAME_IT = "Describe a model of your own, or an ensemble, under [names], and give that name here."
-_REMEDIES = {"models": _NAME_IT, "sources": _NAME_IT, "bands": 'Write each like "low(8)".'}
+_REMEDIES = {
+    "models": _NAME_IT,
+    "sources": _NAME_IT,
+    "bands": 'Write each like "low(8)".',
+    "baseline": 'Give a name, or a table like { model = "Standard", defense = "none" }.',
+}
 
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
@@ -47,6 +53,7 @@ def _portable(value: Any) -> Any:
 
 Text = Annotated[str, BeforeValidator(_portable), Field(min_length=1)]
 Several = Annotated[list[T], BeforeValidator(_listed), Field(min_length=1)]
+Swept = Annotated[list[T], BeforeValidator(lambda value: swept(_listed(value))), Field(min_length=1)]
 Numbers = Annotated[list[float], BeforeValidator(_numbers), Field(min_length=1)]
 Whole = Annotated[int, Field(ge=1)]
 
@@ -82,17 +89,18 @@ class Axes(_Table):
     range: Annotated[Range, BeforeValidator(as_range)] | None = None
     label_column: str | int | None = None
     models: Several[Text] | None = None
-    defenses: Several[Several[Text]] = [["none"]]
+    defenses: Swept[Several[Text]] = [["none"]]
     sources: Several[Several[Text]] = [["white-box"]]
-    attacks: Several[Several[Text]] = [["auto"]]
+    attacks: Swept[Several[Text]] = [["auto"]]
     eps: Annotated[list[Any], BeforeValidator(_split), Field(min_length=1)] | None = None
     norm: str = "linf"
-    bands: Several[Text] = ["none"]
+    bands: Swept[Text] = ["none"]
     strict: bool | None = None
     targets: Several[Literal["none", "data", "random"]] = ["none"]
     seeds: Several[Seed] = [0]
     draws: Annotated[int, Field(ge=1, le=1000)] | None = None
     detector: Text | None = None
+    baseline: Text | dict[str, Text] | None = None
     reject: Annotated[int, Field(ge=0)] | None = None
 
 

@@ -1,6 +1,7 @@
 """`run`: from a study file to its results."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,8 @@ from bandprobe.core.errors import InputError, suggest
 from bandprobe.core.files import FORMAT, PathLike, write_json
 from bandprobe.core.folders import Folder, claimed_folder
 from bandprobe.core.progress import log
+from bandprobe.core.registry import spec_of
+from bandprobe.core.specs import command_line
 from bandprobe.data.matching import check_apart
 from bandprobe.data.ranges import Range
 from bandprobe.engine.description import model_name, settings_of
@@ -25,6 +28,7 @@ from bandprobe.engine.store import INDEX, Store
 from bandprobe.report.page import clear_exports
 from bandprobe.results.figures import versions
 from bandprobe.results.study import Study
+from bandprobe.tasks.study.baselines import baselines_of
 from bandprobe.tasks.study.cells import GREY_BOX, NONE, WHITE_BOX, Cell, Names, cells_of
 from bandprobe.tasks.study.design import Design, read_design
 
@@ -63,6 +67,7 @@ def run(
     check_workers(workers)
     with contextlib.chdir(home), Session(device, batch_size) as session:
         plan = Plan.of(design, session, store)
+        plan.command = None if isinstance(study, Mapping) else _command(name, changes)
         if dry_run:
             return None
         # A file that was renamed is still the same study if the folder holds cells of it.
@@ -100,11 +105,14 @@ class Plan:
     cells: list[Cell]
     tasks: list[Task]  # one per cell. Cells that are the same evaluation have the same key
     schedule: Schedule
+    baselines: dict[str, dict[str, str]]
+    command: str | None = None
 
     @classmethod
     def of(cls, design: Design, session: Session, store: Store, names: Names | None = None) -> "Plan":
         """Checks everything and logs the cost. Nothing is written."""
         cells = cells_of(design, names)
+        baselines = baselines_of(design, cells)
         runs = [set_up(cell, design, session) for cell in cells]
         if (rows := sum(run.data.count or 0 for run in runs)) > MAX_ROWS:
             raise InputError(f"The study has {rows:,} rows, and the limit is {MAX_ROWS:,}. Split it, or set a limit.")
@@ -115,7 +123,7 @@ class Plan:
         left, cost = sum(bool(task.missing) for task in schedule.tasks), f"{schedule.passes():,}"
         total = len(schedule.tasks)
         log.info("%d of %d cells to run: about %s model passes, or fewer if attacks stop early.", left, total, cost)
-        return cls(design, cells, tasks, schedule)
+        return cls(design, cells, tasks, schedule, baselines)
 
     def inputs(self) -> Iterator[Path]:
         runs = {
@@ -141,8 +149,22 @@ class Plan:
     def _write_index(self, folder: Folder, cells: list[dict[str, Any]]) -> None:
         session, failures = self.tasks[0].run.session, {task.keys.rows: task.failure for task in self.schedule.tasks}
         index = {"format": FORMAT, "title": self.design.title, "about": self.design.about, "versions": versions()}
-        index["passes"] = session.passes - session.shard_passes
+        index |= {"passes": session.passes - session.shard_passes, "baselines": self.baselines, "command": self.command}
         write_json(folder.new(INDEX), index | {"cells": [each | {"failure": failures[each["key"]]} for each in cells]})
+
+
+def _command(file: str, changes: Mapping[str, Any]) -> str:
+    """What was handed over as a Python object stands there as <its name>."""
+
+    def typed(value: Any) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        return value if isinstance(value, str | int | None) else f"<{spec_of(value)}>"
+
+    options = {key: typed(changes[key]) for key in ("data", "limit", "label_column")}
+    options["range"] = list(span) if isinstance(span := changes["range"], tuple) else span
+    names = tuple(f"{name}={typed(value)}" for name, value in changes["names"].items())
+    return command_line(["run", file], options | {"name": names})
 
 
 def _settings(run: Run) -> dict[str, Any]:

@@ -1,0 +1,157 @@
+"""The paragraphs of a paper that state an evaluation: what was attacked and how, and what came of it."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from bandprobe.core.specs import show_pixels
+from bandprobe.report.citations import papers_of
+from bandprobe.report.latex import code, prose
+from bandprobe.report.wording import listing
+
+Setup = dict[str, Any]
+MOST_LISTED = 8  # names in one sentence. The tables hold them all
+_NORMS = {"linf": "L-inf", "l2": "L2", "l1": "L1", "l0": "L0"}
+_ATTACKERS = {
+    "white-box": "With full knowledge of the model{defences} (white-box), we ran",
+    "grey-box": "On the undefended model (grey-box), we ran",
+    "transfer": "On {sources}, with no access to the target (transfer), we ran",
+}
+_AUTO = (
+    r"\texttt{auto} is bandprobe's adaptive search, not AutoAttack. It aims at the likeliest wrong classes"
+    r"~\cite{croce2020reliable}, replaces gradients that mislead~\cite{athalye2018obfuscated}, and tests a sample of "
+    r"the surviving images with a search that needs none~\cite{andriushchenko2020square}."
+)
+_BY_KIND = {
+    "profile": r"The bands follow Sharma et al.~\cite{sharma2019effectiveness}, and the sensitivity to single "
+    r"frequencies Yin et al.~\cite{yin2019fourier}.",
+    "corruptions": r"The corruptions follow Hendrycks and Dietterich~\cite{hendrycks2019benchmarking}, and the "
+    r"comparison of spectra Yin et al.~\cite{yin2019fourier}.",
+    "comparison": r"Both runs used the same images, so the tests are paired~\cite{mcnemar1947note}.",
+}
+_INTERVALS = r"The 95\% interval of a rate is Wilson's~\cite{wilson1927probable}."
+_TESTS = (
+    r"Each comparison is an exact sign test on the same images~\cite{mcnemar1947note}, and each $p$ is adjusted for "
+    r"all the tests of its table by Holm's method~\cite{holm1979simple}."
+)
+
+
+def setup_of(runs: Sequence[Mapping[str, Any]]) -> Setup:
+    """The distinct values among the settings of some runs on the same data."""
+
+    def every(*keys: str, among: Sequence[Mapping[str, Any]] = runs) -> list[Any]:
+        values = (run.get(key) for run in among for key in keys)
+        flat = (each for value in values for each in (value if isinstance(value, list) else [value]))
+        return list(dict.fromkeys(each for each in flat if each is not None))
+
+    attacks = {
+        setting: every("attack", "attacks", among=[run for run in runs if run.get("setting", "white-box") == setting])
+        for setting in _ATTACKERS
+    }
+    return {
+        **{key: runs[0].get(key) for key in ("data", "images", "image_shape", "detector", "queries")},
+        "models": every("model", "models"), "defenses": every("defenses"), "bands": every("band"),
+        "sources": every("sources", among=[run for run in runs if run.get("setting") == "transfer"]),
+        "budgets": {
+            norm: sorted(every("eps", "all_eps", among=[run for run in runs if run.get("norm") == norm]))
+            for norm in every("norm")
+        },
+        "distances": any("norm" in run and run.get("eps") is None for run in runs),
+        "free": any(not run.get("band") for run in runs),
+        "attacks": {
+            setting: list(dict.fromkeys(each for spec in specs for each in spec.split(" + ")))
+            for setting, specs in attacks.items() if specs
+        },
+        "targeted": sorted({bool(run.get("targets")) for run in runs}),
+        "draws": max(every("judge_draws"), default=1), "seeds": len(every("seed")),
+    }  # fmt: skip
+
+
+def paragraphs(summary: Mapping[str, Any]) -> list[str]:
+    """As LaTeX."""
+    if summary["kind"] == "study":
+        setups, several = summary["grids"], len(summary["grids"]) > 1
+        found = []
+        for name, setup in setups.items():
+            heading = rf"\paragraph{{{prose(name)}.}} " if several else ""
+            found += [heading + " ".join(_stated(setup)), prose(" ".join(summary["conclusions"].get(name, [])))]
+        tested = any(each["test"] for each in summary["standings"])
+        closing = [_INTERVALS, *[_TESTS] * tested]
+        if summary["finished"] < summary["cells"]:
+            closing.append(prose(f"Only {summary['finished']:,} of the {summary['cells']:,} cells are finished."))
+    else:
+        setups = {"": setup_of([{"images": summary.get("images"), **summary["settings"]}])}
+        found = [" ".join(_stated(setups[""])), prose(summary["verdict"])]
+        closing = [_BY_KIND.get(summary["kind"], ""), _INTERVALS]
+    white_box = (spec for setup in setups.values() for spec in setup["attacks"].get("white-box", ()))
+    closing[:0] = [_AUTO] * any(spec.partition("(")[0] == "auto" for spec in white_box)
+    versions = summary["versions"]
+    made = rf"We used bandprobe~{prose(versions['bandprobe'])}~\cite{{bandprobe}}"
+    made += f" on PyTorch~{prose(versions['torch'].partition('+')[0])}" if "torch" in versions else ""
+    if command := summary.get("command"):
+        made += f", with this command:\n\\begin{{flushleft}}\\small\n{code(command)}\n\\end{{flushleft}}"
+    closing.append(made if command else f"{made}.")
+    return [each for each in (*found, " ".join(filter(None, closing))) if each]
+
+
+def _stated(setup: Setup) -> Iterator[str]:
+    if setup["models"] and setup["data"]:
+        images = f"{setup['images']:,} images of " if setup["images"] else ""
+        size = " ({}$\\times${} pixels)".format(*setup["image_shape"][-2:]) if setup["image_shape"] else ""
+        yield f"We evaluated {_few(map(code, setup['models']))} on {images}{code(setup['data'])}{size}."
+    if setup["defenses"]:
+        yield f"As defences we used {_cited(setup['defenses'], 'defense')}."
+    if setup["detector"]:
+        yield f"The detector was {_cited([setup['detector']], 'detector')}."
+    for norm, budgets in setup["budgets"].items():
+        if budgets:
+            sizes = _few(map(show_pixels, budgets), "or")
+            yield prose(
+                f"With pixel values from 0 to 1, the perturbation's {_NORMS[norm]} norm was at most eps {sizes}."
+            )
+    if setup["distances"]:
+        norms = listing([_NORMS[norm] for norm in setup["budgets"]], "or")
+        yield prose(
+            f"With no budget, we sought each image's smallest adversarial perturbation in the {norms} norm. Its size "
+            "is the image's distance, which is 0 if the image was misclassified already."
+        )
+    if setup["bands"]:
+        free = "either free or " if setup["free"] else ""
+        yield f"The perturbation was {free}confined to the frequencies of {_cited(setup['bands'], 'band', 'or')}."
+    for setting, specs in setup["attacks"].items():
+        known = {
+            "defences": " and its defences" * bool(setup["defenses"]),
+            "sources": _few(map(code, setup["sources"])),
+        }
+        yield f"{_ATTACKERS[setting].format(**known)} {_cited(specs, 'attack')}."
+    if setup["attacks"]:
+        kinds = ["targeted" if each else "untargeted" for each in setup["targeted"]]
+        yield f"The attacks were {listing(kinds)}."
+    if aliases := setup.get("aliases"):
+        yield f"In the tables, {_few(f'{prose(name)} is {code(spec)}' for name, spec in aliases.items())}."
+    if setup["draws"] > 1:
+        yield f"A random model was scored on fresh draws that the attack had not seen, up to {setup['draws']} an image."
+    if setup["seeds"] > 1:
+        yield f"Figures are means over {setup['seeds']} seeds."
+
+
+def _cited(specs: Sequence[str], kind: str, last: str = "and") -> str:
+    """Each method with its papers. One that was run with many options is named once."""
+    methods: dict[str, list[str]] = {}
+    for spec in specs:
+        methods.setdefault(spec.partition("(")[0], []).append(spec)
+    named, seen = [], set[str]()
+    for name, own in methods.items():
+        keys = [key for key in dict.fromkeys(key for spec in own for key in papers_of(spec, kind)) if key not in seen]
+        seen.update(keys)
+        shown = code(own[0]) if len(own) == 1 else code(name)
+        named.append(
+            shown + (rf"~\cite{{{','.join(keys)}}}" if keys else "") + f" in {len(own)} variants" * (len(own) > 1)
+        )
+    return listing(named, last)
+
+
+def _few(names: Iterable[str], last: str = "and") -> str:
+    every = list(names)
+    if len(every) > MOST_LISTED:
+        every[MOST_LISTED - 1 :] = [f"{len(every) - MOST_LISTED + 1:,} others"]
+    return listing(every, last)

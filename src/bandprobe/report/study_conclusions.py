@@ -1,0 +1,174 @@
+"""What a grid's standings show, in sentences and in a table of tests."""
+
+from collections.abc import Iterator, Mapping
+
+from bandprobe.report.study_labels import (
+    LABELS,
+    Row,
+    cell_of,
+    estimate_of,
+    grouped,
+    name_of,
+    rate_name,
+    shown,
+    subject_keys,
+    titled,
+    varying,
+)  # fmt: skip
+from bandprobe.report.tables import Difference, Table
+from bandprobe.report.wording import listing, p_value, percent
+
+LEVEL = 0.05
+MOST_SUBJECTS = 8  # that get a sentence of their own. The table has them all
+
+
+def conclusions(standings: list[Row], baseline: Mapping[str, str]) -> list[str]:
+    if not standings:
+        return []
+    keys, sentences = subject_keys(standings, baseline), []
+    for own in grouped(standings, ("measure",)).values():
+        places = [key for key in LABELS if key not in keys and key in ("eps", "norm", *varying(own, LABELS))]
+        subjects = list(grouped([each for each in own if each["test"]], keys).values())
+        alike = [tested for tested in subjects if set(map(outcome, tested)) == {"undecided"}]
+        alike = alike if len(alike) > 1 else []
+        told = [tested for tested in subjects if not any(tested is each for each in alike)]
+        sentences += [each for tested in told[:MOST_SUBJECTS] for each in _against(tested, keys, places, baseline)]
+        if left := told[MOST_SUBJECTS:]:
+            sentences.append(f"The table of tests has the outcomes for {len(left):,} more.")
+        if rest := [each for tested in alike for each in tested]:
+            sentences.append(
+                f"The {own[0]['images']:,} images cannot tell {_names(rest, keys, 'or')} from "
+                f"{_baseline_name(baseline)} by {_name_of_rate(rest)}. That does not show that they are equal."
+            )
+        if len(subjects) != 1:
+            sentences += _ranked(own, keys, places, by_attack=not set(baseline) <= {"model", "defense"})
+    return [each for each in (*sentences, *_caveats(standings, keys)) if each]
+
+
+def outcome(standing: Row) -> str:
+    """Whether its figure is higher or lower than its baseline's, as far as the images can tell."""
+    test = standing["test"]
+    if standing["inconclusive"] or test["baseline"]["inconclusive"]:
+        return "inconclusive"
+    direction = test["higher"] - test["lower"]
+    # With shares of draws, a few large changes can outweigh many small ones the other way.
+    if test["adjusted_p"] >= LEVEL or direction * (standing["value"] - test["baseline"]["value"]) < 0:
+        return "undecided"
+    return "higher" if direction > 0 else "lower"
+
+
+def tests_tables(standings: list[Row], baseline: Mapping[str, str]) -> Iterator[Table]:
+    count = sum(bool(each["test"]) for each in standings)
+    for own in grouped([each for each in standings if each["test"]], ("measure",)).values():
+        keys = [key for key in LABELS if key in {*subject_keys(standings, baseline), *varying(own, LABELS)}]
+        rows = [
+            [*(shown(each, key) for key in keys), cell_of(each), cell_of(each | each["test"]["baseline"]),
+             Difference(each["test"]["difference"], *each["test"]["interval"]), f"{each['test']['adjusted_p']:.2g}",
+             outcome(each)]
+            for each in own
+        ]  # fmt: skip
+        figures = [
+            _name_of_rate(own).capitalize(),
+            f"{_baseline_name(baseline)} (baseline)",
+            "Difference (points)",
+            "Adjusted p",
+            "Outcome",
+        ]
+        title = titled(
+            f"Tests against {name_of(dict(baseline), list(baseline))}".replace("behind ", "", len(baseline) == 1),
+            own,
+            keys,
+        )
+        note = "Each is an exact sign test on the same images."
+        note += f" Holm's method adjusts p, but not the intervals, for the {count:,} tests." * (count > 1)
+        yield Table(title, [*(LABELS[key] for key in keys), *figures], rows, len(keys), note=note)
+
+
+def _baseline_name(baseline: Mapping[str, str]) -> str:
+    return name_of(dict(baseline), [key for key in LABELS if key in baseline])
+
+
+def _names(standings: list[Row], keys: list[str], last: str = "and") -> str:
+    every = list(dict.fromkeys(name_of(each, keys) for each in standings))
+    return listing(every if len(every) <= 4 else [*every[:3], f"{len(every) - 3:,} others"], last)
+
+
+def _name_of_rate(tested: list[Row]) -> str:
+    return rate_name([*tested, *(each["test"]["baseline"] for each in tested)])
+
+
+def _at(standing: Row, places: list[str]) -> str:
+    return (
+        f"at {name}" if (name := name_of(standing, sorted(places, key=lambda key: key not in ("eps", "norm")))) else ""
+    )
+
+
+def _against(tested: list[Row], keys: list[str], places: list[str], baseline: Mapping[str, str]) -> Iterator[str]:
+    """One subject's tests, with those of one outcome together."""
+
+    def evidence(each: Row) -> str:
+        ours, theirs = (estimate_of(side).figure() for side in (each, each | each["test"]["baseline"]))
+        return f"{_at(each, places)} ({ours} against {theirs}, {p_value(each['test']['adjusted_p'])})".strip()
+
+    def where(own: list[Row], details: bool = True) -> str:
+        if len(own) <= 2:
+            return listing([evidence(each) if details else _at(each, places) for each in own])
+        clearest = min(own, key=lambda each: each["test"]["p"])
+        share = f"all {len(own):,}" if len(own) == len(tested) else f"{len(own):,} of {len(tested):,}"
+        return f"in {share} settings" + f", most clearly {evidence(clearest)}" * details
+
+    first, by_outcome = tested[0], grouped([each | {"outcome": outcome(each)} for each in tested], ("outcome",))
+    ours, theirs, rate = name_of(first, keys), name_of(first | dict(baseline), keys), _name_of_rate(tested)
+    decided = [way for way in ("higher", "lower") if (way,) in by_outcome]
+    for way in decided:
+        opening = (
+            f"{rate.capitalize()} is {way} with {ours} than with {theirs}" if way == decided[0] else f"It is {way}"
+        )
+        yield f"{opening} {where(by_outcome[way,])}."
+    if (undecided := by_outcome.get(("undecided",))) and decided:
+        yield f"The images cannot tell the two apart {where(undecided, details=False)}."
+    elif undecided:
+        ending = where(undecided, details=len(undecided) <= 2)
+        yield f"The {first['images']:,} images cannot tell {ours} from {theirs} by {rate} {ending}."
+    if doubtful := by_outcome.get(("inconclusive",)):
+        yield f"Nothing follows for {ours} against {theirs} {where(doubtful, False)}: an attack was inconclusive."
+    clean = [percent(each["clean_accuracy"]) for each in (first, first["test"]["baseline"])]
+    if decided and clean[0] != clean[1]:
+        yield "Clean accuracy is {} against {}.".format(*clean)
+
+
+def _ranked(standings: list[Row], keys: list[str], places: list[str], by_attack: bool) -> list[str]:
+    """The best in each setting if they are few, and else in the one where the figures lie furthest apart."""
+
+    def spread(own: list[Row]) -> float:
+        return float(max(each["value"] for each in own) - min(each["value"] for each in own))
+
+    settings = list(grouped([each for each in standings if not each["inconclusive"]], places).values())
+    lowest, sentences = (standings[0]["measure"] == "success") != by_attack, []
+    for own in settings if len(settings) <= 2 else [max(reversed(settings), key=spread)]:
+        best = (min if lowest else max)(own, key=lambda each: each["value"])
+        names = [name_of(each, keys) for each in own if each["value"] == best["value"]]
+        who = listing(names) if len(names) <= 3 else f"{len(names):,} of the {len(own):,}"
+        rate, at, figure = rate_name(own), _at(best, places), estimate_of(best)
+        stated = f"{figure.figure()} (95% interval {figure.span()})"
+        if len(own) == 1:
+            sentences.append(" ".join(filter(None, (f"With {who}, {rate}", at, f"is {stated}."))))
+        elif len(names) < len(own):
+            end = "lowest" if lowest else "highest"
+            who += ", not significantly beyond the baseline" * bool(best["test"] and outcome(best) == "undecided")
+            sentences.append(" ".join(filter(None, (f"The {end} {rate}", at, f"is {stated}, with {who}."))))
+    return sentences
+
+
+def _caveats(standings: list[Row], keys: list[str]) -> Iterator[str]:
+    if max(each["attacks"] for each in standings) > 1:
+        yield "Each figure takes every image's worst case over the attacks that were run on it."
+    weak = [each for each in standings if not each["robustness"]]
+    if len(weak) == len(standings):
+        yield "These are not robustness figures: an untargeted white-box search (auto) may do far more harm."
+    elif weak := [each for each in weak if each["measure"] != "success"]:
+        yield f"No white-box search (auto) backs some figures for {_names(weak, keys)}, so those may be far too high."
+    else:
+        yield "The figures are upper bounds: a stronger attack could only lower them."
+    if doubtful := [each for each in standings if each["inconclusive"]]:
+        yield f"Some figures for {_names(doubtful, keys)} are inconclusive: the true ones may be far worse."

@@ -1,0 +1,140 @@
+import functools
+
+import numpy as np
+import pytest
+import torch
+from helpers import patterns, trained_net
+from latex_checks import LAYOUTS, complaints, needs_latex
+from scipy.stats import binomtest
+from study_files import other
+
+import bandprobe as bp
+from bandprobe.engine.shard import Shard
+from bandprobe.report import study_tables
+from bandprobe.report.study_conclusions import conclusions
+from bandprobe.results import study_measures as measures
+from bandprobe.results.standings import standings_of
+from bandprobe.tasks.study.cells import Names
+from bandprobe.tasks.study.sweeps import swept
+
+
+def fade(images, share=0.5):
+    return torch.lerp(images, images.mean((2, 3), keepdim=True), share)
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    design = {
+        "data": patterns(40), "eps": "2/255,12/255", "models": "net", "names": {"net": trained_net(), "Fade": fade},
+        "defenses": ["none", {"sweep": "Fade", "share": [0.1, 0.5, 1.0]}], "checks": False,
+        "sources": ["white-box", "grey-box"], "attacks": ["fgsm", "noise"],
+    }  # fmt: skip
+    return bp.run(design, tmp_path_factory.mktemp("study"))
+
+
+def test_a_swept_option_reaches_the_users_defence(study):
+    for share in (0.1, 1.0):
+        alone = bp.evaluate(trained_net(), patterns(40), bp.Threat(12 / 255), attack="fgsm",
+                            defense=functools.partial(fade, share=share), checks=False)  # fmt: skip
+        rows = study.per_image(defense=f"Fade(share={share})", eps="12/255", source="white-box", attack="fgsm")
+        assert rows["robust"].tolist() == alone.robust.tolist()
+    assert study.cells()["clean_accuracy"].nunique() > 1
+
+
+def test_each_defence_is_tested_by_its_worst_case_against_no_defence(study):
+    worst = study.per_image().groupby(["defense", "eps", "id"])["robust"].min()
+    standings = study.standings()
+    tested = standings.dropna(subset="test.p")
+    assert (len(standings), len(tested)) == (8, 6)
+    for _, row in tested.iterrows():
+        ours, theirs = worst[row["defense"], row["eps"]], worst["none", row["eps"]]
+        higher, lower = int((ours > theirs).sum()), int((ours < theirs).sum())
+        assert (row["value"], row["test.difference"]) == pytest.approx((ours.mean(), ours.mean() - theirs.mean()))
+        assert row["test.p"] == pytest.approx(binomtest(higher, higher + lower).pvalue if higher + lower else 1)
+    assert tested["test.adjusted_p"].min() == pytest.approx(6 * tested["test.p"].min())
+    said = " ".join(study.conclusions["Results"])
+    assert "Accuracy under attack is lower with Fade(share=1.0) than with no defence at eps 2/255" in said
+    assert "not robustness figures" in said and said in " ".join(repr(study).split())
+
+
+def test_curves_are_overlaid_by_defence_and_drawn_against_the_option(study):
+    budget, option = (part.values["panels"][0] for part in study_tables.sections(study.summary)["Results"][:2])
+    values = study.standings().set_index(["defense", "eps"])["value"]
+    assert list(budget["lines"]) == ["no defence", "Fade(share=0.1)", "Fade(share=0.5)", "Fade(share=1.0)"]
+    assert [point[:2] for point in sorted(budget["lines"]["no defence"])[1:]] == [
+        [*each] for each in values["none"].items()
+    ]
+    assert option["axis"] == "share"
+    expected = [[share, values[f"Fade(share={share})", 12 / 255]] for share in (0.1, 0.5, 1.0)]
+    assert [point[:2] for point in option["lines"]["eps 12/255"]] == expected
+
+
+@needs_latex
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_section_compiles(study, layout):
+    if not (study.folder / "exported").exists():
+        study.report(["tex"])
+    assert complaints(study.folder / "exported/paper", layout) == []
+
+
+def test_another_baseline_runs_no_cell_again(tmp_path, capsys):
+    design = {"data": patterns(8), "eps": 0.05, "attacks": ["fgsm", "noise"], "models": ["net", "other"]}
+    design["names"] = {"net": trained_net(), "other": other()}
+    assert bp.run(design, tmp_path).standings().dropna(subset="test.p")["model"].tolist() == ["other"]
+    tested = bp.run(design | {"baseline": "noise"}, tmp_path).standings().dropna(subset="test.p")
+    assert tested[["model", "attack"]].to_numpy().tolist() == [["net", "fgsm"], ["other", "fgsm"]]
+    assert "0 of 4 cells to run" in capsys.readouterr().err
+
+
+def test_sweeps_are_written_out_as_specs():
+    entries = [{"sweep": "a(x=1)", "y": [1, "2/255"], "z": "it's"}, ["b", {"sweep": "c", "n": np.arange(2).tolist()}]]
+    assert swept(entries) == ['a(x=1, y=1, z="it\'s")', 'a(x=1, y=2/255, z="it\'s")', ["b", "c(n=0)"], ["b", "c(n=1)"]]
+    names = Names({"Mine": "my (new) files/a.py:Blur(size=3, sigma=1)", "J": "jpeg", "median": "median(size=3)"})
+    assert names.part("Mine(sigma=2)") == "my (new) files/a.py:Blur(size=3, sigma=2)"
+    assert [names.part(each) for each in ("J(quality=9)", "median", "median(5)")] == [
+        "jpeg(quality=9)", "median(size=3)", "median(5)",
+    ]  # fmt: skip
+
+
+def concluded(cells, digests=None):
+    """From (defence, source, per-image outcomes or None if it is unfinished, inconclusive) for each cell."""
+    entries = []
+    for defense, source, robust, doubtful in cells:
+        labels = {"grid": "", "model": "m", "defense": defense, "source": source, "attack": "auto", "eps": 0.1}
+        entry = {"labels": labels | {"norm": "linf", "band": "none", "targets": "none", "seed": 0}, "shard": None}
+        entry["settings"] = {"setting": source, "includes_auto": source == "white-box", "data_content": ""}
+        if robust is not None:
+            ids = np.arange(len(robust))
+            columns = {"robust": np.array(robust, float), "clean": np.ones(len(ids)), "name": ids}
+            findings = [bp.Finding("masking", "", inconclusive=True)] * doubtful
+            entry["shard"] = Shard(columns | {"digest": ids if digests is None else digests}, True, findings=findings)
+        entries.append(entry)
+    standings = standings_of(entries, {"defense": "none"}, lambda entry: entry["shard"])
+    return " ".join(conclusions(standings, {"defense": "none"}))
+
+
+NOTHING, ALL = ("none", "white-box", [0] * 20, False), [1] * 20
+
+
+def test_only_a_sound_search_lets_a_defence_be_called_more_robust():
+    won = "Robust accuracy is higher with d than with no defence at eps 0.1 (100.0% against 0.0%, p < 0.001)."
+    assert won in concluded([NOTHING, ("d", "white-box", ALL, False)])
+    blind = concluded([NOTHING, ("d", "grey-box", ALL, False)])
+    assert "Robust accuracy" not in blind and "No white-box search (auto) backs some figures for d" in blind
+    for cells in (
+        [("d", "grey-box", ALL, False), ("d", "white-box", [0] * 20, False)],
+        [("d", "grey-box", ALL, False), ("d", "white-box", None, False)],
+        [("d", "white-box", ALL, True)],
+    ):
+        assert "higher" not in concluded([NOTHING, *cells])
+    assert "cannot tell" in concluded([NOTHING, ("d", "white-box", ALL, False)], digests=np.arange(20) % 2)
+
+
+def test_equal_defences_raise_few_false_alarms(monkeypatch):
+    monkeypatch.setattr(measures, "paired_interval", lambda *_: (0, 0))  # slow, and it has no say
+    generator = np.random.default_rng(0)
+    alarms = 0
+    for _ in range(400):
+        cells = [(name, "white-box", generator.random(100) < 0.5, False) for name in ("none", *"abcdefgh")]
+        alarms += " than with " in concluded(cells)
+    assert alarms <= 0.05 * 400
