@@ -15,7 +15,7 @@ COLUMN, NARROW_PAGE, PAGE = 234, 397, 469
 GAP = 8  # between columns
 LINE_LENGTHS = (44, 30, 22, 16)  # in letters. Text is wrapped ever tighter until the table fits
 MOST_LINES = 30  # in one tabular, which cannot be broken over pages
-LONGEST_CELL = 160  # letters
+LONGEST_CELL, LONGEST_WORD = 160, 24  # letters. A longer cell loses its middle, and a longer word may be broken
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def _text(text: str, length: int) -> _Cell:
         text = f"{text[: LONGEST_CELL // 2]}…{text[-LONGEST_CELL // 2 :]}"
     lines = [""]
     for word in re.findall(r"eps \d\S*|\S+", text):
-        for place, piece in enumerate(pieces(word) if len(word) > length else [word]):
+        for place, piece in enumerate(pieces(word) if len(word) > max(length, LONGEST_WORD) else [word]):
             joined = lines[-1] + (" " if lines[-1] and not place else "") + piece
             lines[-1:] = [joined] if len(joined) <= length or not lines[-1] else [lines[-1], piece]
     return _Cell(

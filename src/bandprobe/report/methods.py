@@ -31,7 +31,7 @@ _BY_KIND = {
 _INTERVALS = r"The 95\% interval of a rate is Wilson's~\cite{wilson1927probable}."
 _TESTS = (
     r"Each comparison is an exact sign test on the same images~\cite{mcnemar1947note}, and each $p$ is adjusted for "
-    r"all the tests of its table by Holm's method~\cite{holm1979simple}."
+    r"all the tests of its experiment by Holm's method~\cite{holm1979simple}."
 )
 
 

@@ -50,7 +50,10 @@ def paper_files(summary: Mapping[str, Any], parts: Mapping[str, Drawing | Table]
     for stem, part in parts.items():
         kind, caption, bodies, wide = _set(stem, part)
         if stem in minor or len(bodies) > MOST_BLOCKS or len(floats) + len(bodies) > MOST_FLOATS:
-            appendix.append(f"\\noindent {caption}\\par\\nopagebreak\\medskip\n" + "\\par\\medskip\n".join(bodies))
+            first = (
+                f"\\noindent\\begin{{minipage}}{{\\linewidth}}\n{caption}\\par\\medskip\n{bodies[0]}\\end{{minipage}}"
+            )
+            appendix.append("\\par\\medskip\n".join([first, *bodies[1:]]))
         else:
             floats += _floats(kind, caption, bodies, wide, rf"{kind[:3]}:\bandprobedir/{stem}")
     text = "\n\n".join(map(_filled, paragraphs(summary)))
@@ -61,7 +64,7 @@ def paper_files(summary: Mapping[str, Any], parts: Mapping[str, Drawing | Table]
     return {
         "main.tex": _MAIN,
         "section.tex": f"{_USE}{comments}\n\\begin{{sloppypar}}\n{text}\n\\end{{sloppypar}}\n\n" + "\n".join(floats),
-        "appendix.tex": _USE + "".join(f"\n{{\\sloppy{each}\\par}}\\bigskip\n" for each in appendix),
+        "appendix.tex": _USE + "".join(f"\n{each}\\par\\bigskip\n" for each in appendix),
         "references.bib": bibliography(keys, summary["versions"]["bandprobe"]),
         **{f"{stem}.pdf": part.pdf for stem, part in parts.items() if isinstance(part, Drawing)},
     }

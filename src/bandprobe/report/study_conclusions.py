@@ -32,7 +32,7 @@ def conclusions(standings: list[Row], baseline: Mapping[str, str]) -> list[str]:
         alike = [tested for tested in subjects if set(map(outcome, tested)) == {"undecided"}]
         alike = alike if len(alike) > 1 else []
         told = [tested for tested in subjects if not any(tested is each for each in alike)]
-        sentences += [each for tested in told[:MOST_SUBJECTS] for each in _against(tested, keys, places, baseline)]
+        sentences += _together(told[:MOST_SUBJECTS], keys, places, baseline)
         if left := told[MOST_SUBJECTS:]:
             sentences.append(f"The table of tests has the outcomes for {len(left):,} more.")
         if rest := [each for tested in alike for each in tested]:
@@ -101,6 +101,31 @@ def _at(standing: Row, places: list[str]) -> str:
     return (
         f"at {name}" if (name := name_of(standing, sorted(places, key=lambda key: key not in ("eps", "norm")))) else ""
     )
+
+
+def _together(subjects: list[list[Row]], keys: list[str], places: list[str], baseline: Mapping[str, str]) -> list[str]:
+    """A passage for each subject, or one sentence for several whose single tests came out the same way."""
+    single = [tested[0] | {"outcome": outcome(tested[0])} for tested in subjects if len(tested) == 1]
+    single = [
+        each
+        for each in single
+        if percent(each["clean_accuracy"]) == percent(each["test"]["baseline"]["clean_accuracy"])
+    ]
+    sentences, said = [], set()
+    for (way, *_), own in grouped(single, ["outcome", *places, *(key for key in keys if key not in baseline)]).items():
+        if len(own) > 1 and way in ("higher", "lower"):
+            theirs = own[0] | dict(baseline) | own[0]["test"]["baseline"]
+            each = [
+                f"{name_of(each, keys)} ({estimate_of(each).figure()}, {p_value(each['test']['adjusted_p'])})"
+                for each in own
+            ]
+            opening = " ".join(filter(None, (_name_of_rate(own).capitalize(), _at(theirs, places))))
+            sentences.append(
+                f"{opening} is {estimate_of(theirs).figure()} with {name_of(theirs, keys)}, and {way} with {listing(each)}."
+            )
+            said |= grouped(own, keys).keys()
+    rest = (tested for tested in subjects if not said & grouped(tested, keys).keys())
+    return sentences + [" ".join(_against(tested, keys, places, baseline)) for tested in rest]
 
 
 def _against(tested: list[Row], keys: list[str], places: list[str], baseline: Mapping[str, str]) -> Iterator[str]:

@@ -158,7 +158,7 @@ def _defense_tables(rows: list[Row], standings: list[Row]) -> Iterator[Table]:
         attacks = [(name_of(own[0], keys) or "untargeted", own) for own in grouped(cells, keys).values()]
         pooled = [(name_of(own[0], threat), own) for own in grouped(worst, threat).values()]
         columns = attacks + [(f"Worst case{', ' * bool(name)}{name}", own) for name, own in pooled]
-        name = "Targeted success on" if measure == "success" else "Accuracy of"
+        name = "Targeted success on" if measure == "success" else "Accuracy, clean and under attack, of"
         if len(columns) > MAX_COLUMNS and pooled:
             columns, name = pooled, f"Worst-case {rate_name(worst)} {name[-2:]}"
         targets, labels = grouped(cells, TARGET), varying(cells, TARGET)
