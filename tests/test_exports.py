@@ -188,7 +188,7 @@ def test_a_control_character_in_a_name_leaves_every_chart_well_formed(tmp_path):
     study = {"data": patterns(8), "eps": "4/255,8/255", "models": list(names), "sources": "c\x1b", "attacks": "fgsm"}
     bp.run(study | {"names": names}, tmp_path)
     charts = [ElementTree.fromstring(each) for each in images_in(tmp_path / "report.html")]
-    assert len(charts) == 3 and all(r"a\x01b" in "".join(chart.itertext()) for chart in charts)
+    assert len(charts) == 2 * 3 and all(r"a\x01b" in "".join(chart.itertext()) for chart in charts)
 
 
 @pytest.mark.parametrize(("panels", "inches"), [(1, canvas.COLUMN), (3, canvas.TEXT)])

@@ -2,6 +2,7 @@ import threading
 
 import pytest
 
+import bandprobe as bp
 from bandprobe.core import progress
 from bandprobe.core.progress import Tally, announce_cost, progress_bar
 
@@ -46,3 +47,14 @@ def test_the_time_left_follows_the_pace(total, now, ending):
 def test_a_huge_job_states_its_cost(capsys):
     announce_cost(50_000, 5_000_000, 224 * 224)
     assert "about 5,000,000 model passes on 50,000 images" in capsys.readouterr().err
+
+
+def test_evaluate_states_its_cost_before_it_attacks(net, data, monkeypatch, capsys):
+    def attack(images, labels):
+        said.append(capsys.readouterr().err)
+        return images
+
+    said = []
+    monkeypatch.setattr(progress, "HUGE", 1)
+    bp.evaluate(net, data, bp.Threat(0.01), attack=["fgsm", attack])
+    assert "This is a large job" in said[0] and "on 24 images" in said[0]

@@ -20,7 +20,8 @@ from bandprobe.report.privacy import with_text_changed
 
 COLOURS = ("#1f5fbf", "#d9730d", "#2e8b57", "#a23b72", "#6b7280", "#b8a000")
 MARKERS = "os^Dv"  # one fewer than the colours, so that 30 lines all differ, and a few do so in grey print
-WIDTH, COLUMN, TEXT = 8.4, 3.25, 6.75  # inches: on the page, in one of a paper's two columns, and across both
+WIDTH, PHONE = 8.4, 4.2  # inches, on the page
+COLUMN, TEXT = 3.25, 6.75  # in one of a paper's two columns, and across both
 NARROWEST_AXES = 1.9  # inches. A chart that would leave its axes less in one column takes both
 _STYLE = {
     "text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "bandprobe", "pdf.fonttype": 42, "font.size": 10,
@@ -34,10 +35,10 @@ _UNSIGNED = {"svg": ("Date", "Creator", "Type", "Format"), "pdf": ("CreationDate
 Drawer = Callable[[Figure, Any], None]
 
 
-def for_page(draw: Drawer, values: Any) -> bytes:
+def for_page(draw: Drawer, values: Any, width: float = WIDTH) -> bytes:
     """The chart as an SVG."""
     with _styled({}):
-        return _saved(_drawn(draw, values, WIDTH, 3.2), "svg")
+        return _saved(_drawn(draw, values, width, 3.2), "svg")
 
 
 def for_paper(draw: Drawer, values: Any, kinds: set[str]) -> tuple[dict[str, bytes], float]:
@@ -50,8 +51,9 @@ def for_paper(draw: Drawer, values: Any, kinds: set[str]) -> tuple[dict[str, byt
 
 def panels(figure: Figure, count: int, across: int, height: float, **shared: Any) -> list[Axes]:
     """`count` axes in rows of at most `across`. On the page each row is `height` inches high."""
-    across, rows = min(across, count), -(-count // across)
-    figure.set_figheight((height * rows + 0.4) * (1 if figure.get_figwidth() >= WIDTH else 0.72))
+    across = 1 if figure.get_figwidth() == PHONE else min(across, count)
+    rows = -(-count // across)
+    figure.set_figheight((height * rows + 0.4) * (0.72 if figure.get_figwidth() in (COLUMN, TEXT) else 1))
     grid = list(figure.subplots(rows, across, squeeze=False, **shared).flat)
     for spare in grid[count:]:
         spare.set_visible(False)
@@ -65,8 +67,14 @@ def as_percentages(axes: Axes) -> None:
     axes.set_axisbelow(True)
 
 
-def letters_across(figure: Figure) -> int:
-    """Roughly how many letters fit in the figure's width."""
+def letters_in(axes: Axes) -> float:
+    """Roughly how many letters fit across one of some panels."""
+    figure, grid = axes.figure, axes.get_gridspec()
+    assert isinstance(figure, Figure) and grid
+    return _letters_across(figure) / grid.ncols
+
+
+def _letters_across(figure: Figure) -> int:
     return int(figure.get_figwidth() * 72 / (0.58 * matplotlib.rcParams["font.size"]))
 
 
@@ -79,7 +87,7 @@ def legend_below(figure: Figure, across: int = 5) -> None:
 def _legend(figure: Figure, handles: list[Any], names: list[str], across: int) -> None:
     if not names:
         return
-    room = letters_across(figure)
+    room = _letters_across(figure)
     names = [textwrap.fill(name, room - 8, max_lines=3, placeholder="…") for name in names]
     across = max(1, min(across, room // (max(map(len, names)) + 7)))
     lines = sum(1 + name.count("\n") for name in names) / across
@@ -96,12 +104,18 @@ def _styled(changes: dict[str, Any]) -> Iterator[None]:
 
 def _drawn(draw: Drawer, values: Any, width: float, height: float) -> Figure:
     def shown(text: str) -> str:
-        text = text if width == WIDTH else re.sub(r"(?<![^\s(])eps (?=\d)", "\N{GREEK SMALL LETTER EPSILON} = ", text)
+        text = (
+            text
+            if width in (WIDTH, PHONE)
+            else re.sub(r"(?<![^\s(])eps (?=\d)", "\N{GREEK SMALL LETTER EPSILON} = ", text)
+        )
         return "\n".join(map(printable, text.split("\n")))
 
     draw(figure := Figure((width, height), layout="constrained"), with_text_changed(values, shown))
     beside = [legend for axes in figure.axes if (legend := axes.get_legend())]
-    if width == COLUMN and len(beside) == 1 and not figure.legends:  # there is no room for it in or beside the axes
+    if (
+        width in (COLUMN, PHONE) and len(beside) == 1 and not figure.legends
+    ):  # there is no room for it in or beside the axes
         beside[0].remove()
         _legend(figure, beside[0].legend_handles, [text.get_text() for text in beside[0].texts], 5)
     return figure

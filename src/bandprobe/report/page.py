@@ -4,9 +4,10 @@ A summary of kind K is shown by templates/K.html. A template reaches the modules
 `helpers("study_tables")` is that module, and `chart("study_charts.sweep", values)` draws with that function.
 """
 
+import functools
 import importlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -78,6 +79,19 @@ def clear_exports(folder: Folder, formats: Sequence[str] = FORMATS) -> None:
     folder.remove([name for name in exported if ("tex" if name.startswith(PAPER) else name[-3:]) in formats])
 
 
+@dataclass(frozen=True)
+class _Source:
+    """A chart as the address of an image. It is drawn only at the widths that the page asks for."""
+
+    drawn: Callable[..., bytes]
+
+    def __str__(self) -> str:
+        return data_url(self.drawn(), "svg+xml")
+
+    def for_phone(self) -> str:
+        return data_url(self.drawn(_module("canvas").PHONE), "svg+xml")
+
+
 @dataclass
 class _Parts:
     """Saves each chart and table as the page asks for it, numbered in the page's order."""
@@ -89,7 +103,7 @@ class _Parts:
     for_paper: dict[str, Drawing | Table] = field(default_factory=dict)
     minor: set[str] = field(default_factory=set)
 
-    def chart(self, name: str, values: Any, title: str = "", caption: str = "") -> str:
+    def chart(self, name: str, values: Any, title: str = "", caption: str = "") -> "_Source":
         """`name` is module.function, or a function of charts.py. `title` names its file."""
         module, _, function = name.rpartition(".")
         canvas, draw = _module("canvas"), getattr(_module(module or "charts"), function)
@@ -101,7 +115,7 @@ class _Parts:
             if "tex" in self.formats:
                 caption = caption or title[0].upper() + title[1:]
                 self.for_paper[stem] = Drawing(caption, files["pdf"], inches, inches > canvas.COLUMN)
-        return data_url(canvas.for_page(draw, values), "svg+xml")
+        return _Source(functools.partial(canvas.for_page, draw, values))
 
     def table(self, table: Table, section: str = "", name: str = "", minor: bool = False) -> Table:
         """In a paper, a `minor` table goes to the appendix."""

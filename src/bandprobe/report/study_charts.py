@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator, PercentFormatter
 
 from bandprobe.core.specs import show_pixels
-from bandprobe.report.canvas import COLOURS, MARKERS, as_percentages, legend_below, letters_across, panels
+from bandprobe.report.canvas import COLOURS, MARKERS, as_percentages, legend_below, letters_in, panels
 
 _FAMILIES = ("low", "high", "mid", "random", "resize", "blur")
 
@@ -32,7 +32,7 @@ def sweep(figure: Figure, values: dict[str, Any]) -> None:
             axes.plot(sizes, rates, marker="o", markersize=4, color=colours[name], label=name)
         ticks = sorted({point[0] for points in panel["lines"].values() for point in points})
         ticks = ticks[:: 1 + len(ticks) // 9]
-        axes.set(xscale="log", xlabel=panel["axis"], title=_wrapped(panel["title"], figure, min(3, len(grid))))
+        axes.set(xscale="log", xlabel=panel["axis"], title=_wrapped(panel["title"], axes))
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
         axes.xaxis.set_minor_locator(NullLocator())
         as_percentages(axes)
@@ -54,22 +54,22 @@ def curves(figure: Figure, values: dict[str, Any]) -> None:
             axes.plot(places[doubtful > 0], rates[doubtful > 0], "x", color="#b91c1c", markersize=9)
         for dashes, (name, points) in zip(itertools.cycle(("--", ":", "-.")), panel.get("dashed", {}).items()):
             axes.plot(*np.transpose(sorted(points)), linestyle=dashes, color="#111827", linewidth=1, label=name)
-        axes.set(xlabel=panel["axis"], title=_wrapped(panel["title"], figure, min(3, len(grid))))
+        axes.set(xlabel=panel["axis"], title=_wrapped(panel["title"], axes))
         ticks = sorted({point[0] for points in panel["lines"].values() for point in points})
-        _mark(axes, ticks, values["pixels"], letters_across(figure) / min(3, len(grid)))
+        _mark(axes, ticks, values["pixels"])
         as_percentages(axes)
     grid[0].set_ylabel(values["rate"].capitalize())
     legend_below(figure)
 
 
-def _mark(axes: Axes, ticks: list[float], pixels: bool, letters: float) -> None:
+def _mark(axes: Axes, ticks: list[float], pixels: bool) -> None:
     """Ticks at the values that were run, as many as have room, on a log scale if they span a wide range."""
     if logarithmic := ticks[0] > 0 and len(ticks) > 2 and ticks[-1] >= 10 * ticks[0]:
         axes.set_xscale("log")
         axes.xaxis.set_minor_locator(NullLocator())
     texts = [show_pixels(tick) if pixels else f"{tick:g}" for tick in ticks]
     places = np.log(ticks) if logarithmic else np.array(ticks)
-    gap, kept = 1.3 * max(map(len, texts)) / letters * np.ptp(places), [0]
+    gap, kept = 1.3 * max(map(len, texts)) / letters_in(axes) * np.ptp(places), [0]
     for number, place in enumerate(places):
         kept += [number] * bool(place - places[kept[-1]] > gap)
     axes.set_xticks([ticks[number] for number in kept], [texts[number] for number in kept])
@@ -91,9 +91,7 @@ def matrices(figure: Figure, values: dict[str, Any]) -> None:
             axes.text(column, row, text, ha="center", va="center", size="small", color=ink)
         axes.set_xticks(range(len(columns)), map(_cut, columns), rotation=30, ha="right", size="small")
         axes.set_yticks(range(len(rows)), map(_cut, rows), size="small")
-        axes.set(
-            title=_wrapped(panel["title"], figure, 2), ylim=(len(rows) - 0.5, -0.5), xlim=(-0.5, len(columns) - 0.5)
-        )
+        axes.set(title=_wrapped(panel["title"], axes), ylim=(len(rows) - 0.5, -0.5), xlim=(-0.5, len(columns) - 0.5))
     figure.supxlabel("Target")
     figure.supylabel("Source")
 
@@ -128,8 +126,8 @@ def gradient_spectra(figure: Figure, subjects: list[dict[str, Any]]) -> None:
     legend_below(figure, 2)
 
 
-def _wrapped(title: str, figure: Figure, across: int) -> str:
-    return textwrap.fill(title, int(0.9 * letters_across(figure) / across), max_lines=4, placeholder="…")
+def _wrapped(title: str, axes: Axes) -> str:
+    return textwrap.fill(title, int(0.9 * letters_in(axes)), max_lines=4, placeholder="…")
 
 
 def _cut(label: str) -> str:

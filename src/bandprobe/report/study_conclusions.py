@@ -14,7 +14,7 @@ from bandprobe.report.study_labels import (
     subject_keys,
     titled,
     varying,
-)  # fmt: skip
+)
 from bandprobe.report.tables import Difference, Table
 from bandprobe.report.wording import listing, p_value, percent
 
@@ -74,11 +74,7 @@ def tests_tables(standings: list[Row], baseline: Mapping[str, str]) -> Iterator[
             "Adjusted p",
             "Outcome",
         ]
-        title = titled(
-            f"Tests against {name_of(dict(baseline), list(baseline))}".replace("behind ", "", len(baseline) == 1),
-            own,
-            keys,
-        )
+        title = titled(f"Tests against {_baseline_name(baseline)}", own, keys)
         note = "Each is an exact sign test on the same images."
         note += f" Holm's method adjusts p, but not the intervals, for the {count:,} tests." * (count > 1)
         yield Table(title, [*(LABELS[key] for key in keys), *figures], rows, len(keys), note=note)
@@ -98,31 +94,22 @@ def _name_of_rate(tested: list[Row]) -> str:
 
 
 def _at(standing: Row, places: list[str]) -> str:
-    return (
-        f"at {name}" if (name := name_of(standing, sorted(places, key=lambda key: key not in ("eps", "norm")))) else ""
-    )
+    name = name_of(standing, sorted(places, key=lambda key: key not in ("eps", "norm")))
+    return name and f"at {name}"
 
 
 def _together(subjects: list[list[Row]], keys: list[str], places: list[str], baseline: Mapping[str, str]) -> list[str]:
     """A passage for each subject, or one sentence for several whose single tests came out the same way."""
-    single = [tested[0] | {"outcome": outcome(tested[0])} for tested in subjects if len(tested) == 1]
-    single = [
-        each
-        for each in single
-        if percent(each["clean_accuracy"]) == percent(each["test"]["baseline"]["clean_accuracy"])
-    ]
-    sentences, said = [], set()
-    for (way, *_), own in grouped(single, ["outcome", *places, *(key for key in keys if key not in baseline)]).items():
+    single = [tested[0] for tested in subjects if len(tested) == 1 and not _clean_change(tested[0])]
+    same = ["outcome", *places, *(key for key in keys if key not in baseline)]
+    sentences, said = [], set[tuple[str, ...]]()
+    for (way, *_), own in grouped([each | {"outcome": outcome(each)} for each in single], same).items():
         if len(own) > 1 and way in ("higher", "lower"):
             theirs = own[0] | dict(baseline) | own[0]["test"]["baseline"]
-            each = [
-                f"{name_of(each, keys)} ({estimate_of(each).figure()}, {p_value(each['test']['adjusted_p'])})"
-                for each in own
-            ]
+            ours = [f"{name_of(each, keys)} ({estimate_of(each).figure()}, {_p(each)})" for each in own]
             opening = " ".join(filter(None, (_name_of_rate(own).capitalize(), _at(theirs, places))))
-            sentences.append(
-                f"{opening} is {estimate_of(theirs).figure()} with {name_of(theirs, keys)}, and {way} with {listing(each)}."
-            )
+            base = f"{estimate_of(theirs).figure()} with {name_of(theirs, keys)}"
+            sentences.append(f"{opening} is {base}, and {way} with {listing(ours)}.")
             said |= grouped(own, keys).keys()
     rest = (tested for tested in subjects if not said & grouped(tested, keys).keys())
     return sentences + [" ".join(_against(tested, keys, places, baseline)) for tested in rest]
@@ -133,7 +120,7 @@ def _against(tested: list[Row], keys: list[str], places: list[str], baseline: Ma
 
     def evidence(each: Row) -> str:
         ours, theirs = (estimate_of(side).figure() for side in (each, each | each["test"]["baseline"]))
-        return f"{_at(each, places)} ({ours} against {theirs}, {p_value(each['test']['adjusted_p'])})".strip()
+        return f"{_at(each, places)} ({ours} against {theirs}, {_p(each)})".strip()
 
     def where(own: list[Row], details: bool = True) -> str:
         if len(own) <= 2:
@@ -157,9 +144,17 @@ def _against(tested: list[Row], keys: list[str], places: list[str], baseline: Ma
         yield f"The {first['images']:,} images cannot tell {ours} from {theirs} by {rate} {ending}."
     if doubtful := by_outcome.get(("inconclusive",)):
         yield f"Nothing follows for {ours} against {theirs} {where(doubtful, False)}: an attack was inconclusive."
-    clean = [percent(each["clean_accuracy"]) for each in (first, first["test"]["baseline"])]
-    if decided and clean[0] != clean[1]:
-        yield "Clean accuracy is {} against {}.".format(*clean)
+    if decided and (change := _clean_change(first)):
+        yield change
+
+
+def _p(standing: Row) -> str:
+    return p_value(standing["test"]["adjusted_p"])
+
+
+def _clean_change(standing: Row) -> str:
+    ours, theirs = (percent(each["clean_accuracy"]) for each in (standing, standing["test"]["baseline"]))
+    return "" if ours == theirs else f"Clean accuracy is {ours} against {theirs}."
 
 
 def _ranked(standings: list[Row], keys: list[str], places: list[str], by_attack: bool) -> list[str]:

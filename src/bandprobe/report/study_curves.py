@@ -19,7 +19,7 @@ from bandprobe.report.study_labels import (
     subject_keys,
     titled,
     varying,
-)  # fmt: skip
+)
 from bandprobe.report.tables import Rate
 
 MAX_LINES, MAX_PANELS = 12, 6  # past these a chart stops being read

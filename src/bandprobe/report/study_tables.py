@@ -24,7 +24,7 @@ from bandprobe.report.study_labels import (
     shown,
     titled,
     varying,
-)  # fmt: skip
+)
 from bandprobe.report.tables import Inconclusive, Rate, Table
 
 # Past these a page stops being read, and drawing it takes long. The tables always hold everything.
