@@ -15,8 +15,9 @@ from bandprobe.attacks.problem import Oracle
 from bandprobe.core import registry
 from bandprobe.core.batching import BatchLimit
 from bandprobe.core.randomness import Draws
-from bandprobe.threat.norms import L2, NORMS, Constraint
+from bandprobe.threat.norms import L2, Constraint
 from bandprobe.threat.region import Region
+from bandprobe.threat.threat import NORMS
 
 THREAT = bp.Threat(8 / 255)
 PARTS = """

@@ -40,10 +40,10 @@ WIDER = "Survivors broken by a larger budget"
 EFFORT = "Survivors broken by the last doubling of effort"
 
 
-def gather(campaign: Campaign, views: Mapping[str, Oracle]) -> None:
-    """Fills in the table of evidence, and notes each doubt that it raises."""
+def gather(campaign: Campaign, views: Mapping[str, Oracle], size: int | None = None) -> None:
+    """Fills in the table of evidence from a sample of `size` images, and notes each doubt that it raises."""
     oracle, count = campaign.problem.oracle, len(campaign.problem)
-    size = FEWEST if oracle.costly else max(FEWEST, min(MOST, count // 8))
+    size = size or (FEWEST if oracle.costly else max(FEWEST, min(MOST, count // 8)))
     if campaign.few_left():
         return
     if not oracle.differentiable:

@@ -49,7 +49,7 @@ class OwnSearch(OwnAttack):
 class OwnFunction(OwnAttack):
     """`function(images, labels) -> images`, called a batch at a time. In a targeted run it is given the targets."""
 
-    needs_gradients = False
+    needs_gradients, own_budget = False, True
 
     def __init__(self, function: Any, spec: str) -> None:
         self.function, self.spec = function, spec
@@ -79,6 +79,7 @@ class OwnFunction(OwnAttack):
 
 class GivenImages(OwnAttack):
     needs_gradients = uses_gradients = False
+    own_budget = True
     content = ""
 
     def __init__(self, images: IndexedData, spec: str = "") -> None:

@@ -153,10 +153,11 @@ class Problem:
         return parts[0] if len(parts) == 1 else Probe(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def input_gradient(total: Tensor, inputs: Tensor) -> Tensor:
+def input_gradient(total: Tensor, inputs: Tensor, again: bool = False) -> Tensor:
+    """With `again`, the same forward pass can give further gradients."""
     gradient = None
     if total.requires_grad:
-        (gradient,) = torch.autograd.grad(total, inputs, allow_unused=True)
+        (gradient,) = torch.autograd.grad(total, inputs, allow_unused=True, retain_graph=again)
     if gradient is None:
         raise InputError(
             "The model's output has no gradient. Use the attack auto or square, and assume nothing about it."
@@ -175,9 +176,11 @@ class Outcome:
     cost: dict[str, int] = field(default_factory=dict)  # model passes per stage, in order
     findings: list[Finding] = field(default_factory=list)
     evidence: Evidence = field(default_factory=Counter)
+    budgets: Tensor | None = None  # those that the points belong to, if the attack chose its own
 
     def as_images(self, region: Region) -> tuple[Tensor, list[Finding]]:
         """The images, held to the threat, and the findings. Only clipping a point may let energy out of a band."""
+        region = region if self.budgets is None else region.with_budgets(self.budgets.minimum(region.budgets()))
         images = self.images if self.points is None else region.render(self.points.detach())
         assert images is not None
         images = images.detach().to(region.clean)
@@ -229,6 +232,7 @@ class Attack(ABC):
     needs_gradients = True
     uses_gradients = True  # if there are any
     adaptive = False  # it chooses among the problem's views itself, and goes on until more effort stops paying
+    own_budget = False  # it finds one itself, or has its own, so a search for distances runs it only once
 
     def __repr__(self) -> str:
         return getattr(self, "spec", type(self).__name__)

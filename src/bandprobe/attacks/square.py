@@ -13,6 +13,7 @@ from bandprobe.core.errors import InputError
 from bandprobe.core.randomness import Draws
 from bandprobe.core.rows import choose, row_norm
 from bandprobe.threat.norms import L2, Budget, Linf
+from bandprobe.threat.sparse import L0, L1, best_pixels
 
 HALVE_AFTER = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
@@ -127,5 +128,23 @@ def _stripes(draws: Draws, like: Tensor) -> Tensor:
     return draws.signs(like.shape[1], 1, like.shape[3]).to(like).expand_as(like)
 
 
+def _swapped(pattern: Tensor, side: int, pixels: Budget, draws: Draws) -> Tensor:
+    """Sparse-RS (Croce et al., 2022): some changed pixels make way for new ones at corners of the colour cube."""
+    luck, changed = draws.uniform(*pattern.shape[2:]).to(pattern), (pattern != 0).any(1)
+    count = changed.flatten(1).sum(1).to(pattern)
+    dropped = best_pixels(luck * changed, (count * side**2 / luck[0].numel() / 2).clamp_min(1)) & changed[:, None]
+    missing = (torch.as_tensor(pixels).to(count).flatten() - count + dropped.flatten(1).sum(1)).clamp_min(1)
+    colours = draws.fork("colours").signs(*pattern.shape[1:]).to(pattern)
+    return pattern * ~dropped + colours * best_pixels(luck * ~changed, missing)
+
+
+def _swapped_in_l1(pattern: Tensor, side: int, eps: Budget, draws: Draws) -> Tensor:
+    return _swapped(pattern, side, 2 * eps / pattern.shape[1], draws)  # a value has about half its range to move in
+
+
+def _blank(draws: Draws, like: Tensor) -> Tensor:
+    return torch.zeros_like(like)
+
+
 # For each norm, the pattern to start from and how to change a window of it.
-_MOVES = {Linf: (_stripes, _flipped), L2: (_tiles, _moved)}
+_MOVES = {Linf: (_stripes, _flipped), L2: (_tiles, _moved), L1: (_blank, _swapped_in_l1), L0: (_blank, _swapped)}

@@ -20,6 +20,15 @@ def wilson_interval(rate: float, count: int) -> tuple[float, float]:
     return (0.0 if rate == 0 else lower), (1.0 if rate == 1 else upper)
 
 
+def median_interval(values: np.ndarray) -> tuple[float, float, float]:
+    """The median of values from 0 to infinity, and two of them between which the true one lies with 95% or more."""
+    from scipy.special import bdtr
+
+    ordered, count = np.concatenate([[0], np.sort(values), [np.inf]]), len(values)
+    rank = int((bdtr(np.arange(count), count, 0.5) <= 0.025).sum())
+    return float(np.median(values)), float(ordered[rank]), float(ordered[count + 1 - rank])
+
+
 class Paired(NamedTuple):
     """Two rates on the same images, the images on which each is higher, and the two-sided p-value."""
 

@@ -141,7 +141,7 @@ class Framing:
         return channels
 
     def _shallow(self, image: Image.Image) -> Tensor:
-        prepared = PREPARED in image.info
+        prepared = PREPARED in image.info or image.info.get("comment") == PREPARED.encode()
         return self._sized(as_shown(image, len(image.getbands()) if prepared else self._channels()), prepared)
 
     def _deep(self, image: Deep, source: Path | bytes | None) -> Tensor:

@@ -7,7 +7,7 @@ from bandprobe.core.specs import command_line
 from bandprobe.data.file_data import FileData
 from bandprobe.engine.identity import content_of
 from bandprobe.engine.run import Run
-from bandprobe.engine.spec import ModelSpec
+from bandprobe.engine.spec import ModelSpec, RunSpec
 from bandprobe.models.classifier import Classifier, info_of
 
 
@@ -24,7 +24,7 @@ def settings_of(run: Run) -> dict[str, Any]:
         "surrogate": spec.model.surrogate and model_name(run, spec.model.surrogate),
         "images": run.data.count, "image_shape": list(run.images.probe.shape[1:]),
         "folder_classes": run.data.folder_classes, **run.threat.settings(),
-        "all_eps": [each.eps for each in spec.threats], "attack": " + ".join(map(spec_of, run.attacks)),
+        "all_eps": _budgets(spec), "attack": " + ".join(map(spec_of, run.attacks)),
         "includes_auto": any(each.adaptive for each in run.attacks), "targets": run.targets.kind, "reject": spec.reject,
         "detector": run.detector and run.detector.spec, "seed": spec.seed, "judge_draws": run.judge.draws,
         "shard_size": run.shard_size, "save_images": spec.save_images,
@@ -33,6 +33,10 @@ def settings_of(run: Run) -> dict[str, Any]:
         "files_fingerprint": content_of(run) if isinstance(run.data, FileData) else None,
         "batch_size": run.model.limit.size, "device": str(run.device),
     }  # fmt: skip
+
+
+def _budgets(spec: RunSpec) -> list[float]:
+    return [each.eps for each in spec.threats if each.eps is not None]
 
 
 def model_name(run: Run, spec: ModelSpec) -> str:
@@ -56,7 +60,7 @@ def command_of(run: Run, name: str, **more: Any) -> str:
     options = {
         **info.flags(), "classifier": spec.model.classifier, "assume": tuple(spec.model.assume),
         "keep_mode": spec.model.keep_mode, "defense": tuple(map(typed, run.model.pipeline.defenses)),
-        "reject": spec.reject, "data": run.data.name, **run.data.options, "eps": [each.eps for each in spec.threats],
+        "reject": spec.reject, "data": run.data.name, **run.data.options, "eps": _budgets(spec) or None,
         "norm": run.threat.norm, "band": run.threat.band, "strict": run.threat.strict,
         "no_strict": bool(run.threat.band) and not run.threat.strict, "surrogate": twin,
         "attack": tuple(map(typed, run.attacks)), "source": tuple(model_name(run, each) for each in spec.sources),

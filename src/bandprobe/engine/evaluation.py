@@ -13,18 +13,19 @@ from bandprobe.core.devices import commonest
 from bandprobe.core.findings import joined
 from bandprobe.core.fingerprints import fingerprint, row_digests
 from bandprobe.core.randomness import seed_globals
-from bandprobe.core.thumbnails import shrunk
 from bandprobe.data.sources import Batch
 from bandprobe.engine.attacker import Attacker, Crafted
+from bandprobe.engine.distances import distances, nearest_wins, on_grid
+from bandprobe.engine.gallery import fragile_gallery, varied_gallery
 from bandprobe.engine.identity import Keys
 from bandprobe.engine.judge import Judge, Verdicts, share, worse
 from bandprobe.engine.run import Run
-from bandprobe.engine.shard import Columns, Shard
+from bandprobe.engine.shard import Shard
 from bandprobe.engine.spec import RANDOMNESS
 from bandprobe.threat.region import Region
 from bandprobe.threat.threat import Threat
 
-GALLERY_IMAGES = 4
+MANY_BUDGETS = 6  # from so many, one search for distances takes fewer passes than one for each budget
 RECHECKED = 64  # attacked images per shard on which a model is asked twice
 OBLIVIOUS = "transfer from the bare model"
 
@@ -70,7 +71,35 @@ class Evaluation:
         # An image that is rejected when clean is not correct, but the attacker may still get it accepted as another.
         attacked = self.eligible if aims is not None else ~criterion.erred(self.answers).all(0)
         self.baselines = self._baselines(attacked)
-        return self._curve(attacked)
+        if self.run.threat.eps is None:
+            self.eligible &= self.right > 0.5
+        return self._by_distance() if self._needs_distances() else self._curve(attacked)
+
+    def _needs_distances(self) -> bool:
+        """Distances answer every budget at once, which is cheaper than many runs where gradients are sound."""
+        run, (first, *others) = self.run, self.run.attackers
+        plain = first.white_box and first.attack.adaptive and first.oracle.exact and first.oracle.differentiable
+        plain = plain and not (others or first.views or run.model.random or run.model.pipeline.defenses)
+        plain = plain and not (run.threat.band or self.criterion.targeted or self.criterion.reject is not None)
+        return run.threat.eps is None or (plain and len(run.spec.threats) >= MANY_BUDGETS)
+
+    def _by_distance(self) -> tuple[Verdicts, Tensor]:
+        """As `_curve`. With no budget, the robust images are those that nothing fooled."""
+        verdicts, rows = Verdicts.unattacked(self.clean, self.answers), self.eligible.nonzero()[:, 0]
+        self.distance = torch.zeros_like(self.right).masked_fill(self.right > 0.5, torch.inf)
+        limits = [torch.finfo().max if each.eps is None else each.eps * (1 + 1e-6) for each in self.run.spec.threats]
+        if len(rows):
+            found = nearest_wins(self.judge, self.run.attackers, self.problem[rows])
+            self.distance[rows] = distances(self.problem[rows], found).to(self.distance)
+            verdicts.take(rows, found, self.distance[rows] <= limits[-1])
+            self._account(found)
+        return verdicts, torch.stack([(self.distance > limit).float() for limit in limits], 1)
+
+    def _account(self, found: Verdicts, evidence: bool = True) -> None:
+        for each in found.crafted:
+            self.stages.update(each.cost)
+            self.evidence.update(each.evidence if evidence else {})
+            self.findings.append(each.findings)
 
     def shard(self, verdicts: Verdicts, curve: Tensor) -> Shard:
         run, criterion, aims, eligible = self.run, self.criterion, self.criterion.aims, self.eligible
@@ -81,6 +110,8 @@ class Evaluation:
             robust=curve[:, -1], curve=curve, distance=run.threat.constraint.size(verdicts.images - self.clean),
             leak=self.problem.region.leak(verdicts.images), unreadable=(verdicts.answers < 0).any(0),
         )  # fmt: skip
+        if run.threat.eps is None:
+            columns["distance"] = self.distance
         if aims is not None:
             columns.update(target=aims, reached=share(verdicts.answers == aims) * eligible)
         for prefix, given in (("clean_", self.answers), ("", verdicts.answers)) if criterion.reject is not None else ():
@@ -94,7 +125,10 @@ class Evaluation:
         if run.spec.save_images:
             saved = self._on_grid(verdicts)
             rounded, columns["saved"] = saved.images, self._robust(saved.answers)
-            columns["outside_budget"] = self.problem.region.held(rounded, strictly=False)[1]
+            if run.threat.eps is None:
+                columns["saved_distance"] = distances(self.problem, saved) * (self.distance > 0)
+            else:
+                columns["outside_budget"] = self.problem.region.held(rounded, strictly=False)[1]
 
         arrays = {name: value.cpu().numpy() for name, value in columns.items()}
         arrays.update(name=np.array(self.batch.names, dtype=str), found_by=verdicts.found_by.astype(str))
@@ -107,14 +141,16 @@ class Evaluation:
             rounded=rounded,
         )
         # With hardly any image left, the figure cannot be much too high. Nor does it rest on an attack beside auto.
-        settled = curve.max(1).values.mean() <= FEW_LEFT and aims is None
+        settled = curve.max(1).values.mean() <= FEW_LEFT and aims is None and run.threat.eps is not None
         beside_auto = {"outside_threat"} if any(each.adaptive for each in run.attacks) else set()
         shard.findings = [
             replace(each, inconclusive=False) if settled or each.code in beside_auto else each
             for each in shard.findings
         ]
-        if self.batch.ids[0] == 0 and not run.spec.in_grid:
-            shard.gallery = _gallery(arrays, self.clean, verdicts.images)
+        if run.threat.eps is None and not run.spec.in_grid:
+            shard.gallery = fragile_gallery(arrays, self.clean, verdicts.images)
+        elif self.batch.ids[0] == 0 and not run.spec.in_grid:
+            shard.gallery = varied_gallery(arrays, self.clean, verdicts.images)
         if run.spec.keep_images:
             images = self._shared_images(run.attackers[0]) if self._shares_images() else verdicts.images
             shard.adversarial = images.to(self.batch.images.device)
@@ -155,10 +191,7 @@ class Evaluation:
                 answers[:, rows[kept]] = found.answers[:, kept]
                 if threat is run.threat or not downwards:
                     verdicts.take(rows, found, kept)
-                for each in found.crafted:
-                    self.stages.update(each.cost if threat is run.threat or not downwards else {})
-                    self.evidence.update(each.evidence if threat is run.threat else {})
-                    self.findings.append(each.findings)
+                self._account(found, evidence=threat is run.threat)
                 rows = rows[self.criterion[rows].won(found.answers).all(0) == downwards]
             curve.append(self._robust(answers))
         return verdicts, torch.stack(curve[::-1] if downwards else curve, 1)
@@ -183,6 +216,8 @@ class Evaluation:
     def _on_grid(self, verdicts: Verdicts) -> Verdicts:
         """The images as files can hold them. Where rounding loses a win, the attack searches on that grid."""
         threat, levels, norm = self.run.threat, self.run.data.levels, self.run.threat.constraint
+        if threat.eps is None:
+            return on_grid(self.judge, self.problem, verdicts, levels)
         images = self.problem.region.on_grid(verdicts.images, levels)
         saved = Verdicts(images, self.judge.answers(images, self.draws), verdicts.found_by.copy())
         lost = (~worse(saved.answers, verdicts.answers, self.criterion)).nonzero()[:, 0]
@@ -199,7 +234,12 @@ class Evaluation:
         return saved
 
     def _shares_images(self) -> bool:
-        return self.run.spec.in_grid and bool(self.run.sources) and len(self.run.attackers) == 1
+        return (
+            self.run.spec.in_grid
+            and bool(self.run.sources)
+            and len(self.run.attackers) == 1
+            and self.run.threat.eps is not None
+        )
 
     def _shared_images(self, attacker: Attacker) -> Tensor:
         """Also for the images that this model gets wrong, so that no model has a say in another's images."""
@@ -248,14 +288,3 @@ class Evaluation:
         assert self.run.detector is not None
         seed_globals((draws := self.draws.fork("detector")).global_seed(), [images.device])
         return self.run.model.detected(self.run.detector, images, draws)[:, -1]
-
-
-def _gallery(columns: Columns, clean: Tensor, adversarial: Tensor) -> Columns:
-    """A few attacked images of different classes, the fooled ones first."""
-    order = np.argsort(np.where(columns["eligible"], columns["robust"], 2), kind="stable")
-    order = order[columns["eligible"][order]]
-    first_of_class = np.isin(np.arange(len(order)), np.unique(columns["label"][order], return_index=True)[1])
-    rows = np.concatenate([order[first_of_class], order[~first_of_class]])[:GALLERY_IMAGES]
-    pictures = {"original": clean, "adversarial": adversarial}
-    gallery = {name: images[torch.from_numpy(rows)].float().cpu().numpy() for name, images in pictures.items()}
-    return shrunk(gallery) | {name: columns[name][rows] for name in ("name", "label", "clean_prediction", "prediction")}

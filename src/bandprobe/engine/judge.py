@@ -77,9 +77,14 @@ class Judge:
         answers, receipt = self.answers(crafted.images, draws), replace(crafted, images=torch.empty(0), points=None)
         return Verdicts(crafted.images, answers, np.array(crafted.found_by, dtype=object), [receipt])
 
+    def watching(self, problem: Problem) -> Problem:
+        """With the real model as its oracle, which an attacker keeps to ask."""
+        model = self.model
+        return replace(problem, oracle=Oracle(model.pipeline, model.limit, model.random, passes=model.passes))
+
     def tried(self, attacker: Attacker, problem: Problem) -> Verdicts:
         """Run an attack and judge it. An image that it claims, and that the judge finds right, is attacked again."""
-        problem = replace(problem, oracle=Oracle(self.model.pipeline, self.model.limit, passes=self.model.passes))
+        problem = self.watching(problem)
         crafted = attacker.craft(problem)
         verdicts = self.verdicts(crafted, problem.draws)
         if attacker.white_box and len(rows := self._disputed(crafted, verdicts, problem.criterion)):

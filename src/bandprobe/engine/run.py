@@ -148,7 +148,7 @@ class Run:
         oracle = replace(
             undefended.oracle, classify=undefended.oracle.guide or undefended.oracle.classify, judges=False
         )
-        if attack.adaptive and not self.targets.kind:
+        if attack.adaptive and not self.targets.kind and self.threat.eps is not None:
             self.undefended = None if self.spec.in_grid else (Judge(bare, bare.judge_draws), undefended)
             self.oblivious = Attacker(mim(), oracle, False) if oracle.differentiable else None
         elif oracle.differentiable and (attack.needs_gradients or attack.adaptive):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bandprobe.attacks.problem import Evidence
 from bandprobe.core.findings import Finding, joined
+from bandprobe.engine.gallery import joined_gallery
 
 Columns = dict[str, np.ndarray]
 
@@ -39,8 +40,9 @@ class Shard:
 def merged(shards: list[Shard]) -> Shard:
     whole = Shard(
         {name: np.concatenate([each.columns[name] for each in shards]) for name in shards[0].columns},
-        shards[0].labelled, joined(each.findings for each in shards), gallery=shards[0].gallery,
+        shards[0].labelled, joined(each.findings for each in shards),
     )  # fmt: skip
+    whole.gallery = joined_gallery([each.gallery for each in shards], whole.columns)
     for each in shards:
         whole.stages.update(each.stages)
         whole.passes.update(each.passes)

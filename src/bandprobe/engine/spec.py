@@ -89,4 +89,6 @@ def as_threats(threat: Threat | Sequence[Threat]) -> tuple[Threat, ...]:
             raise InputError(f"The threat is {quoted(each)}. Give a bandprobe.Threat, such as Threat(eps=8/255).")
         if {**each.settings(), "eps": 0} != {**given[0].settings(), "eps": 0}:
             raise InputError("The threats of one run may differ only in eps. Evaluate each norm and band on its own.")
-    return tuple(sorted({each.eps: each for each in given}.values(), key=lambda each: each.eps))
+        if each.eps is None and len(given) > 1:
+            raise InputError("A threat with no eps gives every budget at once. Give it alone, and ask accuracy_at.")
+    return tuple(sorted({each.eps: each for each in given}.values(), key=lambda each: each.eps or 0))

@@ -1,6 +1,7 @@
 """What `evaluate` returns."""
 
 import functools
+import math
 import tempfile
 from dataclasses import dataclass
 from typing import IO, Any
@@ -15,9 +16,11 @@ from bandprobe.core.folders import Folder
 from bandprobe.core.specs import show_pixels
 from bandprobe.engine.shard import Columns
 from bandprobe.report.wording import Rows
+from bandprobe.results.distances import accuracy_at
 from bandprobe.results.figures import image_rows, short
 from bandprobe.results.stored import Saveable, write_report
 from bandprobe.results.summary import Summary
+from bandprobe.threat.threat import Threat
 
 MAX_SPILLED_BYTES = 4 * 2**30
 
@@ -88,22 +91,47 @@ class Result(Saveable):
     @property
     def robust_accuracy(self) -> float:
         """Over all images: one that was already wrong is not robust."""
-        return self.record.robust_accuracy
+        return self._at_budget().robust_accuracy
 
     @property
     def success_rate(self) -> float:
         """Over the images that were right. In a targeted run, success is reaching the target."""
-        return self.record.success_rate
+        return self._at_budget().success_rate
 
     @property
     def interval(self) -> tuple[float, float]:
         """The 95% interval of the robust accuracy."""
-        return self.record.interval
+        return self._at_budget().interval
 
     @property
     def robust(self) -> Tensor:
         """Per image, in input order: 0 or 1, or the share of fresh draws that are right if the model is random."""
         return torch.from_numpy(self.columns["robust"])
+
+    @property
+    def distance(self) -> Tensor:
+        """Per image, the size of its perturbation.
+
+        With no budget it is the least that was found: 0 for an image that was already wrong, infinite if none was.
+        """
+        return torch.from_numpy(self.columns["distance"])
+
+    def accuracy_at(self, eps: float | str) -> float:
+        """The robust accuracy at any budget of a run that found distances, or else at one of the run's own."""
+        budget = Threat(eps, self.record.settings.norm).eps or 0.0
+        if self.record.distances:
+            return accuracy_at(self.columns["distance"], budget)
+        for known, accuracy in self.curve:
+            if math.isclose(known, budget, rel_tol=1e-6):
+                return accuracy
+        raise InputError(
+            f"This run was not made at eps {show_pixels(budget)}. Evaluate with no eps to get every budget."
+        )
+
+    def _at_budget(self) -> Summary:
+        if self.record.distances:
+            raise InputError("This run has no one budget. Ask for accuracy_at(eps), or for each image's distance.")
+        return self.record
 
     @property
     def leak(self) -> Tensor:
@@ -117,7 +145,12 @@ class Result(Saveable):
 
     @property
     def curve(self) -> list[tuple[float, float]]:
-        """(eps, robust accuracy) for each budget of the run."""
+        """(eps, robust accuracy) for each budget of the run; with none, at 0 and at each distance."""
+        if self.record.settings.eps is None:
+            sizes = np.sort(self.columns["distance"])
+            steps = np.unique(np.append(sizes[np.isfinite(sizes)], 0))
+            left = 1 - np.searchsorted(sizes, steps, "right") / len(sizes)
+            return list(zip(steps.tolist(), left.tolist(), strict=True))
         points = [(point.eps, point.accuracy) for point in self.record.curve]
         return points or [(self.record.settings.eps, self.robust_accuracy)]
 

@@ -13,13 +13,14 @@ from bandprobe.core.findings import Finding
 from bandprobe.core.statistics import wilson_interval
 from bandprobe.core.version import VERSION
 from bandprobe.engine.shard import Columns, Shard
+from bandprobe.results.distances import distance_figures
 from bandprobe.results.summary import Summary
 from bandprobe.threat.threat import Threat
 
 _SHOWN = (
     "id", "name", "label", "target", "clean_prediction", "prediction", "clean", "robust", "reached", "clean_rejected",
     "rejected", "clean_accepted_wrong", "accepted_wrong", "distance", "leak", "found_by", "undefended", "oblivious",
-    "saved", "clean_score", "score",
+    "saved", "saved_distance", "clean_score", "score",
 )  # fmt: skip
 _REMARKS = {
     "no_labels": "The data has no labels, so the model's own predictions on the clean images stand in for them.",
@@ -42,11 +43,14 @@ def summarise(whole: Shard, threats: tuple[Threat, ...], described: dict[str, An
         parts["curve"] = [
             {"eps": each.eps, **_rate(row)} for each, row in zip(threats, columns["curve"].T, strict=True)
         ]
-    if threats[-1].band and (moved := columns["distance"] > 0).any():
+    if threats[-1].eps is None:
+        parts["distances"] = distance_figures(columns, _distinct(columns), threats[-1].norm)
+    if threats[-1].band and (moved := (columns["distance"] > 0) & (columns["distance"] < np.inf)).any():
         parts["leak"] = {"mean": _mean(columns["leak"][moved]), "max": float(columns["leak"].max())}
     if described["settings"]["reject"] is not None:
         parts["answers"] = {"clean": _answers(columns, "clean_"), "attacked": _answers(columns, "")}
-    if described["settings"]["judge_draws"] > 1 or any(each.code == "random" for each in whole.findings):
+    random = described["settings"]["judge_draws"] > 1 or any(each.code == "random" for each in whole.findings)
+    if random and threats[-1].eps is not None:
         parts["every_draw"] = _rate(columns["every_draw"])
     if len(first := _distinct(columns)) < len(columns["id"]):
         parts["distinct"] = {"images": len(first), **_rate(columns["robust"][first])}

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from bandprobe.core.findings import Finding
 from bandprobe.core.specs import show_pixels
+from bandprobe.report.lengths import show_length
 from bandprobe.report.wording import Rows, percent, span
 
 
@@ -19,7 +20,8 @@ class Settings(Record):
     setting: Literal["white-box", "grey-box", "transfer"]
     attack: str
     includes_auto: bool
-    eps: float
+    eps: float | None  # None in a run that finds distances
+    norm: str
     band: str | None
     targets: str | None
     defenses: list[str]
@@ -33,6 +35,17 @@ class Rate(Record):
 
 class CurvePoint(Rate):
     eps: float
+
+
+class Distances(Record):
+    """Of the images that were right. None stands for infinity."""
+
+    median: float | None
+    interval: tuple[float | None, float | None]
+    attacked: int
+    unfooled: int
+    curve: list[CurvePoint]  # of all images, from the clean point down
+    marks: list[CurvePoint]  # the same at a few round budgets
 
 
 class Stage(Record):
@@ -82,6 +95,7 @@ class Summary(Record):
     settings: Settings
     stages: list[Stage]
     curve: list[CurvePoint] = []
+    distances: Distances | None = None
     leak: dict[str, float] = {}
     baselines: dict[str, Rate] = {}
     answers: dict[Literal["clean", "attacked"], Answers] = {}
@@ -124,7 +138,18 @@ class Summary(Record):
                 f"There are no labels, so the {whose} predictions stand in for them.",
                 "keep their prediction",
             )
-        if self.is_robustness:
+        if self.distances:
+            sentence = self._distance_sentence(self.distances)
+        elif self.is_robustness and self.curve:
+            shown = self.curve[:: -(-len(self.curve) // 4)]
+            points = [
+                f"{percent(each.accuracy)} at {self.length(each.eps)}" for each in shown if each is not self.curve[-1]
+            ]
+            sentence = (
+                f"Robust accuracy is at most {', '.join(points)} and {figure} at {self.threat} ({interval}), "
+                f"measured white-box with {settings.attack} on {images}."
+            )
+        elif self.is_robustness:
             sentence = (
                 f"Robust accuracy at {self.threat} is at most {figure} ({interval}), "
                 f"measured white-box with {settings.attack} on {images}."
@@ -144,15 +169,40 @@ class Summary(Record):
             sentence += " All of the model's classes competed, though the data uses far fewer."
         return f"{'Inconclusive: the true figure may be far lower. ' if self.inconclusive else ''}{sentence} {clean}"
 
+    def length(self, size: float | None) -> str:
+        return show_length(size, self.settings.norm)
+
+    def median_text(self, distances: Distances) -> str:
+        lower, upper = map(self.length, distances.interval)
+        return f"{self.length(distances.median)} (95% interval {lower} to {upper})"
+
+    def _distance_sentence(self, distances: Distances) -> str:
+        settings, goal = self.settings, "sent to their target" if self.settings.targets else "fooled"
+        images = (
+            f"{distances.attacked:,} image{'s' * (distances.attacked != 1)}"
+            + " that the model gets right" * self.labelled
+        )
+        method = f"measured {settings.setting} with {settings.attack}"
+        if not distances.attacked:
+            return f"There is no distance to measure in {self.threat}, as none of the {self.images:,} images is right."
+        if distances.median is None:
+            return f"Most of the {images} were not {goal} at any distance in {self.threat}, {method}."
+        return f"Half of the {images} can be {goal} within {self.median_text(distances)} in {self.threat}, {method}."
+
     def figures(self) -> Rows:
         names = {"undefended": "Undefended, attacked", "oblivious": "Attacker ignores the defence"}
         rows = [(self.clean_name, percent(self.clean_accuracy))]
         rows += [(names[key], percent(rate.accuracy)) for key, rate in self.baselines.items() if key in names]
-        rows += [(f"At eps {show_pixels(point.eps)}", percent(point.accuracy)) for point in self.curve[:-1]]
-        rows.append((self.figure_name, f"{percent(self.robust_accuracy)} ({span(self.interval)})"))
+        points = self.distances.marks if self.distances else self.curve[:-1]
+        rows += [(f"At eps {show_pixels(point.eps)}", percent(point.accuracy)) for point in points]
+        if self.distances:
+            rows.append(("Median distance", self.median_text(self.distances)))
+            rows += [("Never fooled", f"{self.distances.unfooled:,} images")] * bool(self.distances.unfooled)
+        else:
+            rows.append((self.figure_name, f"{percent(self.robust_accuracy)} ({span(self.interval)})"))
         if self.every_draw:
             rows.append(("Right in every draw", percent(self.every_draw.accuracy)))
-        rows.append(("Success rate", percent(self.success_rate)))
+        rows += [("Success rate", percent(self.success_rate))] * (not self.distances)
         rows += [(f"Answers when {state}", str(answers)) for state, answers in self.answers.items()]
         if self.leak:
             rows.append(("Energy outside the band", f"{self.leak['mean']:.2%}"))

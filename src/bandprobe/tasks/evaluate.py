@@ -27,7 +27,7 @@ from bandprobe.threat.threat import Threat
 def evaluate(
     model: Any,
     data: Any,
-    threat: Threat | Sequence[Threat],
+    threat: Threat | Sequence[Threat] | None = None,
     *,
     attack: Any = "auto",
     defense: Any = None,
@@ -55,7 +55,8 @@ def evaluate(
     Args:
         model: a module or callable from [0, 1] NCHW images to class scores, or a name that `load_model` takes.
         data: `(x, y)`, a Dataset, a DataLoader, or what `load_data` returns or takes.
-        threat: what the attacker may do. Several that differ only in eps give a curve; the largest is the headline.
+        threat: what the attacker may do. With no eps, or left out, the run finds each image's least distance.
+            Several that differ only in eps give a curve.
         attack: a spec, an attack, a function of images and labels, or images that were made elsewhere. With a list,
             each image gets the worst case. In a transfer or grey-box run, "auto" means MIM.
         defense: a spec, a defence or a function on images, or a list of them in the order in which they act.
@@ -80,9 +81,10 @@ def evaluate(
         raise InputError("save_images needs a folder to write to. Give out=DIR too.")
     if source is not None and not listed(source):
         raise InputError("The list of sources is empty. Give at least one model, or leave it out.")
+    threats = as_threats(Threat() if threat is None else threat)
     twin = None if surrogate is None else ModelSpec(surrogate)
     spec = RunSpec(
-        ModelSpec(model, {}, classifier, listed(assume), keep_mode, surrogate=twin), DataSpec(data), as_threats(threat),
+        ModelSpec(model, {}, classifier, listed(assume), keep_mode, surrogate=twin), DataSpec(data), threats,
         listed(attack), listed(defense), tuple(ModelSpec(each, keep_mode=keep_mode) for each in listed(source)),
         adaptive, targets, reject, seed=seed, shard=shard,
         checks=checks, save_images=save_images, keep_images=keep_images,

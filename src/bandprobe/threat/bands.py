@@ -14,12 +14,13 @@ from torch import Tensor
 
 from bandprobe.core.errors import InputError, brief
 from bandprobe.core.randomness import Draws
-from bandprobe.core.registry import Count, Seed, register
+from bandprobe.core.registry import Count, NonNegative, Positive, Seed, register
 from bandprobe.threat.filters import DctFilter, SeparableFilter
 
 ImageMap = Callable[[Tensor], Tensor]
 # A blur's band is where it keeps at least this share of the amplitude.
 PASSBAND_GAIN = 0.01
+Side = Count | Annotated[float, Field(gt=0, lt=1)]  # in coefficients, or as a share of the image's side
 
 
 class BandMaps(NamedTuple):
@@ -64,29 +65,50 @@ class Band(ABC):
 
 @dataclass(repr=False)
 class RankedBand(Band):
-    """The n² DCT coefficients that come first in an order of preference."""
+    """The n² DCT coefficients that come first in an order of preference, less the first `inner`² of them.
 
-    n: int
+    With `relative`, both are shares of the image's side.
+    """
+
+    n: float
     order: str
     seed: int = 0
+    inner: float = 0
+    relative: bool = False
+
+    def ranks(self, height: int, width: int) -> slice:
+        if not self.relative:
+            self._check_fits(int(self.n), height, width)
+            return slice(int(self.inner) ** 2, int(self.n) ** 2)
+        start, stop = (round(share * height) * round(share * width) for share in (self.inner, self.n))
+        return slice(start, max(1, stop))
 
     def mask(self, height: int, width: int) -> Tensor:
-        self._check_fits(self.n, height, width)
         i, j = np.indices((height, width)).reshape(2, -1)
         # Shells in cycles per pixel, times height x width, so that both axes of a non-square image count alike.
         shell = np.maximum(i * width, j * height)
         if self.order == "random":
             first = Draws.of(self.seed, torch.zeros(1)).fork("band").uniform(len(i))[0].numpy()
         else:
-            first = {"low": np.maximum(i, j), "mid": abs(2 * shell - height * width), "high": -shell}[self.order]
+            lowest = shell if self.relative else np.maximum(i, j)
+            first = {"low": lowest, "mid": abs(2 * shell - height * width), "high": -shell}[self.order]
         ties = -1 if self.order == "high" else 1
         kept = np.zeros(len(i), dtype=bool)
-        kept[np.lexsort((ties * i, ties * (i + j), ties * shell, first))[: self.n**2]] = True
+        kept[np.lexsort((ties * i, ties * (i + j), ties * shell, first))[self.ranks(height, width)]] = True
+        if not kept.any():
+            raise InputError(f"{self.spec} holds no frequency of a {height} x {width} image. Make it wider.")
         return torch.from_numpy(kept).view(height, width)
 
     def _build(self, like: Tensor) -> BandMaps:
         project = DctFilter(self.mask(*like.shape[-2:]), like)
         return BandMaps(project, project, project)
+
+
+class EqualRing(RankedBand):
+    """`inner` and `n` are shares of the coefficients, not of the side."""
+
+    def ranks(self, height: int, width: int) -> slice:
+        return slice(round(self.inner * height * width), round(self.n * height * width))
 
 
 @dataclass(repr=False, eq=False)
@@ -124,13 +146,14 @@ class BlurBand(Band):
 
 @dataclass(repr=False)
 class ResizeBand(Band):
-    n: int
+    n: float
 
     def _build(self, like: Tensor) -> BandMaps:
         height, width = like.shape[-2:]
-        self._check_fits(self.n, height, width)
-        down = [_bilinear(size, self.n).to(like) for size in (height, width)]
-        up = [_bilinear(self.n, size) for size in (height, width)]
+        self._check_fits(int(self.n), height, width)
+        sides = [(size, max(1, round(self.n * size)) if self.n < 1 else int(self.n)) for size in (height, width)]
+        down = [_bilinear(size, small).to(like) for size, small in sides]
+        up = [_bilinear(small, size) for size, small in sides]
         inside = SeparableFilter(*(torch.linalg.qr(matrix).Q.T.to(like) for matrix in up))
         up = [matrix.to(like) for matrix in up]
         return BandMaps(
@@ -146,27 +169,44 @@ def _bilinear(before: int, after: int) -> Tensor:
 
 
 @register("band")
-def low(n: Count) -> Band:
-    """The n x n lowest DCT frequencies (Sharma et al., 2019)."""
-    return RankedBand(n, "low")
+def low(n: Side) -> Band:
+    """The n x n lowest DCT frequencies (Sharma et al., 2019). Here and below, n under 1 is a share of the side."""
+    return RankedBand(n, "low", relative=n < 1)
 
 
 @register("band")
-def mid(n: Count) -> Band:
+def mid(n: Side) -> Band:
     """The n² DCT coefficients nearest to half the highest frequency."""
-    return RankedBand(n, "mid")
+    return RankedBand(n, "mid", relative=n < 1)
 
 
 @register("band")
-def high(n: Count) -> Band:
+def high(n: Side) -> Band:
     """The n² highest DCT frequencies: an L-shaped rim."""
-    return RankedBand(n, "high")
+    return RankedBand(n, "high", relative=n < 1)
 
 
 @register("band")
-def random(n: Count, seed: Seed = 0) -> Band:
+def random(n: Side, seed: Seed = 0) -> Band:
     """n² DCT coefficients drawn without replacement, the same for every image."""
-    return RankedBand(n, "random", seed)
+    return RankedBand(n, "random", seed, relative=n < 1)
+
+
+@register("band")
+def ring(a: NonNegative, b: Positive) -> Band:
+    """What low(b) has and low(a) lacks: ring(8, 16), or in shares of the side ring(0.5, 1)."""
+    relative = bool(a % 1 or b % 1)
+    if a >= b or (relative and b > 1):
+        raise InputError(f"ring({a:g}, {b:g}) needs a below b, and both whole numbers or both shares from 0 to 1.")
+    return RankedBand(b, "low", inner=a, relative=relative)
+
+
+@register("band")
+def equal_ring(number: Count, of: Count) -> Band:
+    """One of several rings that share the coefficients equally, from 1 for the lowest frequencies."""
+    if number > of:
+        raise InputError(f"There is no ring {number} of {of}. Give a number from 1 to {of}.")
+    return EqualRing(number / of, "low", inner=(number - 1) / of, relative=True)
 
 
 @register("band")
@@ -176,7 +216,7 @@ def blur(sigma: Annotated[float, Field(ge=0.01, le=1000)]) -> Band:
 
 
 @register("band")
-def resize(n: Count) -> Band:
+def resize(n: Side) -> Band:
     """Perturbations resized bilinearly to n x n and back."""
     return ResizeBand(n)
 

@@ -1,4 +1,4 @@
-"""The norms that a budget can be measured in."""
+"""What a norm must provide, and the two whose perturbations are spread over the image."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,6 +12,12 @@ from bandprobe.core.rows import choose, per_row, row_norm
 Budget = float | Tensor  # one for all rows, or one for each, shaped (rows, 1, 1, 1)
 # An L-inf step in a band follows the gradient, not its sign, and must overshoot to be projected into the corners.
 BAND_GAIN = 4.0
+NEWTON_STEPS = 8  # in `least`. Each one settles all the values that have met the edge of the pixel range so far
+
+
+def room(direction: Tensor, clean: Tensor) -> Tensor:
+    """How far each value can move in this direction before it leaves the pixel range."""
+    return torch.where(direction > 0, 1 - clean, clean)
 
 
 class Constraint(ABC):
@@ -19,17 +25,43 @@ class Constraint(ABC):
 
     title: str
     latent = False  # in a band, steps are taken before the filter and not after it
+    sparse = False  # few values change, so the best ones have to be found
+    discrete = False  # sizes are whole numbers
 
     @abstractmethod
     def size(self, change: Tensor) -> Tensor:
         """The norm of each row."""
 
     @abstractmethod
-    def size_of_ones(self, values: int) -> float: ...
+    def size_of_ones(self, shape: torch.Size) -> float:
+        """Of one image's shape. No two images are further apart."""
+
+    def usual_budget(self, shape: torch.Size) -> float:
+        """Where to try things first when no budget is given: about that of the CIFAR-10 literature."""
+        return self.size_of_ones(shape) * 2.3 / 255
 
     @abstractmethod
     def project(self, point: Tensor, eps: Budget) -> Tensor:
         """The nearest point of the ball. It may reuse the memory of its argument."""
+
+    def project_in_box(self, point: Tensor, eps: Budget, clean: Tensor) -> Tensor:
+        """A point of the ball that keeps the image in the pixel range. It may reuse the memory of its argument."""
+        return self.project(point, eps).add_(clean).clamp_(0, 1).sub_(clean)
+
+    def paced(self, direction: Tensor, eps: Budget) -> Tensor:
+        """A step's direction, scaled so that eps times as much is a full step."""
+        return direction
+
+    def least(self, gradient: Tensor, gain: Tensor, clean: Tensor) -> Tensor:
+        """The smallest change within the pixel range whose product with the gradient is `gain`, or comes nearest."""
+        direction, limits = self.step(gradient).abs(), room(gradient, clean)
+        slopes, length = gradient.abs(), torch.zeros_like(per_row(gain, clean))
+        for _ in range(NEWTON_STEPS):
+            moved = length * direction
+            missing = gain - (slopes * moved.minimum(limits)).flatten(1).sum(1)
+            slope = (slopes * direction * (moved < limits)).flatten(1).sum(1)
+            length = length + per_row((missing / slope).nan_to_num(0.0, 0.0, 0.0), clean)
+        return (length * direction).clamp_min_(0).minimum(limits).copysign_(gradient)
 
     @abstractmethod
     def step(self, gradient: Tensor) -> Tensor:
@@ -61,8 +93,11 @@ class Linf(Constraint):
     def size(self, change: Tensor) -> Tensor:
         return change.flatten(1).abs().amax(1)
 
-    def size_of_ones(self, values: int) -> float:
+    def size_of_ones(self, shape: torch.Size) -> float:
         return 1.0
+
+    def usual_budget(self, shape: torch.Size) -> float:
+        return 8 / 255
 
     def project(self, point: Tensor, eps: Budget) -> Tensor:
         return point.clamp_(-eps, eps)  # type: ignore[arg-type]
@@ -87,8 +122,8 @@ class L2(Constraint):
     def size(self, change: Tensor) -> Tensor:
         return change.flatten(1).norm(dim=1)
 
-    def size_of_ones(self, values: int) -> float:
-        return float(values**0.5)
+    def size_of_ones(self, shape: torch.Size) -> float:
+        return float(shape.numel() ** 0.5)
 
     def project(self, point: Tensor, eps: Budget) -> Tensor:
         return point * (eps / row_norm(point)).clamp_max(1)
@@ -101,6 +136,3 @@ class L2(Constraint):
     def sample(self, draws: Draws, like: Tensor, eps: Budget, filtered: Callable[[Tensor], Tensor]) -> Tensor:
         radius = eps * draws.fork("radius").uniform(1, 1, 1)
         return self.step(filtered(draws.normal(*like.shape[1:]).to(like))) * radius
-
-
-NORMS: dict[str, Constraint] = {"linf": Linf(), "l2": L2()}

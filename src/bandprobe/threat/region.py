@@ -24,11 +24,13 @@ class Region:
     In an L-inf band the point is the latent of Sharma et al., which the band filters on the way to the image.
     Everywhere else the point is the perturbation itself, and steps are filtered instead.
     `eps` replaces the threat's budget with one per row. With `levels`, every image is rounded to that grid.
+    A threat with no budget gives the norm's usual one, from which a search for distances starts.
     """
 
     def __init__(self, threat: Threat, clean: Tensor, eps: Tensor | None = None, levels: int = 0) -> None:
         self.clean, self.norm, self.levels = clean, threat.constraint, levels
-        self.eps: Budget = threat.eps if eps is None else per_row(eps, clean).to(clean)
+        budget = self.norm.usual_budget(clean.shape[1:]) if threat.eps is None else threat.eps
+        self.eps: Budget = budget if eps is None else per_row(eps, clean).to(clean)
         self.band = threat.band.maps(clean) if threat.band else None
         self.strict = bool(threat.strict) and self.band is not None
         self.latent = self.band is not None and self.norm.latent and not self.strict
@@ -40,9 +42,21 @@ class Region:
 
     def scaled(self, factors: Tensor) -> "Region":
         """With each row's budget multiplied."""
+        return self.with_budgets(self.budgets() * factors)
+
+    def with_budgets(self, budgets: Tensor) -> "Region":
         region = copy.copy(self)
-        region.eps = per_row(self.budgets() * factors, self.clean)
+        region.eps = per_row(budgets, self.clean).to(self.clean)
         return region
+
+    def widest(self) -> "Region":
+        """With a budget that rules nothing out."""
+        region = copy.copy(self)
+        region.eps = self.diameter()
+        return region
+
+    def diameter(self) -> float:
+        return self.norm.size_of_ones(self.clean.shape[1:])
 
     def without_band(self) -> "Region":
         region = copy.copy(self)
@@ -78,14 +92,28 @@ class Region:
     def steepest(self, gradient: Tensor) -> Tensor:
         """The direction of a step, scaled so that a step size of eps spends the budget."""
         if self.band is None or self.latent:
-            return self.norm.step(gradient)
-        return self.norm.step_in_band(gradient if self.band.apply is self.band.inside else self.band.apply(gradient))
+            return self.norm.paced(self.norm.step(gradient), self.eps)
+        filtered = gradient if self.band.apply is self.band.inside else self.band.apply(gradient)
+        return self.norm.paced(self.norm.step_in_band(filtered), self.eps)
 
     def project(self, point: Tensor) -> Tensor:
         """The nearest allowed point. It may reuse the memory of its argument."""
         if self.strict:
             return self._project_strictly(point)
         return self.norm.project(point, self.eps) if self.latent else self._into_ball_and_box(point)
+
+    def approach(self, point: Tensor, dual: Tensor, move: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+        """Make a move in a strict band by `steps` of ADMM, and return the new point and dual variable.
+
+        The point obeys ball and box at once, and the band only as a search's calls add up, each with the last one's
+        dual. That reaches the best point of the band, where `project` stops at the first that leaks little.
+        """
+        assert self.band is not None
+        for _ in range(steps):
+            wanted = self.band.inside(point - dual + move / steps).add_(dual)
+            point = self._into_ball_and_box(wanted.clone())
+            dual = wanted.sub_(point)
+        return point, dual
 
     def admit(self, perturbation: Tensor) -> Tensor:
         """An allowed point near any perturbation, for searches that do not step along filtered gradients."""
@@ -103,7 +131,7 @@ class Region:
 
     def pixel_budget(self) -> Budget:
         """The size per pixel value of a perturbation that spreads the budget evenly."""
-        return self.eps / self.norm.size_of_ones(self.clean.shape[1:].numel())
+        return self.eps / self.diameter()
 
     def leak(self, images: Tensor) -> Tensor:
         """The share of each perturbation's energy that lies outside the band."""
@@ -115,7 +143,7 @@ class Region:
     def held(self, images: Tensor, strictly: bool) -> tuple[Tensor, Tensor]:
         """The images, with those that break the budget, the range or (`strictly`) the band brought back; and which."""
         size, flat = self.norm.size(images - self.clean), images.flatten(1)
-        rounding = max(torch.finfo(images.dtype).eps, 2**-23) * self.norm.size_of_ones(flat.shape[1])
+        rounding = max(torch.finfo(images.dtype).eps, 2**-23) * self.diameter()
         inside = (size <= self.budgets() * (1 + 1e-5) + rounding) & (flat.amin(1) >= 0) & (flat.amax(1) <= 1)
         if strictly and self.band:
             inside &= (self.leak(images) <= ALLOWED_LEAK) | (size <= 100 * rounding)
@@ -130,7 +158,7 @@ class Region:
         return self.band.apply(perturbation) if self.band and not self.latent else perturbation
 
     def _into_ball_and_box(self, point: Tensor) -> Tensor:
-        return self.norm.project(point, self.eps).add_(self.clean).clamp_(0, 1).sub_(self.clean)
+        return self.norm.project_in_box(point, self.eps, self.clean)
 
     def _project_strictly(self, point: Tensor) -> Tensor:
         """Dykstra's projections in their accelerated dual form, and then plain ones, which cut their slow tail short.

@@ -58,7 +58,7 @@ class Survey:
         clean, ids, draws = _sample(run, 32 if self._small else 12)
         judge, rows = Judge(run.model, run.model.judge_draws), torch.arange(len(clean))
         criterion = Criterion(commonest(judge.answers(clean, draws)).clamp_min(0))
-        unit = 2 ** round(np.log2(run.threat.constraint.size_of_ones(clean[0].numel()))) / 255
+        unit = 2 ** round(np.log2(run.threat.constraint.size_of_ones(clean[0].shape))) / 255
         for doublings in range(-1, 7):
             budget = Threat(unit * 2**doublings, run.threat.norm)
             attacker = self._attacker(budget, self.attack(budget, steps))
