@@ -7,12 +7,14 @@ import torch
 
 from bandprobe.attacks import evidence
 from bandprobe.attacks.campaign import Campaign
+from bandprobe.attacks.distances import TRACKING, LeastDistance, follow_boundaries
 from bandprobe.attacks.escalation import escalate, exhaust, persist, sample_of_survivors
 from bandprobe.attacks.halving import Search
 from bandprobe.attacks.loop import GradientAttack
 from bandprobe.attacks.problem import Attack, Oracle, Outcome, Problem
 from bandprobe.attacks.stages import STEADYING
 from bandprobe.attacks.steppers import Cosine
+from bandprobe.attacks.wins import Wins
 from bandprobe.core.registry import build
 
 FAINT = 0.02  # noise that moves the margin by less than this share of a typical one is searched as if it were none
@@ -24,11 +26,17 @@ TRY = GradientAttack(12, Cosine(0.6), STEADYING)
 class Auto(Attack):
     thorough: bool = False
     passes: int | None = None
+    follows_boundary: bool = True  # in a sparse norm, unless a search for distances has done so already
     needs_gradients = False
     adaptive = True
 
     def for_transfer(self) -> Attack:
         return build("mim", "attack")
+
+    def for_distances(self) -> Attack:
+        attack = LeastDistance(replace(self, follows_boundary=False), self.thorough, self.passes)
+        object.__setattr__(attack, "spec", self.spec)
+        return attack
 
     def estimate(self) -> int:
         return self.passes or (7000 if self.thorough else 100)
@@ -37,6 +45,11 @@ class Auto(Attack):
         campaign = Campaign(problem, self.passes)
         if not problem.region.budgets().any():
             return campaign.outcome()
+        if problem.region.norm.sparse and problem.oracle.differentiable and self.follows_boundary:
+            # Steps at a fixed budget get stuck on the first few values that they pick.
+            follow_boundaries(wins := Wins(problem, passes_per_image=self.passes))
+            campaign.spent[TRACKING] += wins.spent.total()
+            campaign.offer(TRACKING, campaign.survivors(), wins.outcome().as_points(problem.region)[0][~campaign.done])
         if campaign.random and (noise := _faint_noise(campaign)) is not None:
             steady = replace(problem.oracle, random=False, draws=1, slack=problem.oracle.slack + 3 * noise)
             views = {name: replace(view, draws=1, slack=steady.slack) for name, view in problem.views.items()}

@@ -211,6 +211,9 @@ class Strictly(Attack):
             attack.adaptive,
         )
 
+    def for_distances(self) -> Attack | None:
+        return (inner := self.attack.for_distances()) and Strictly(inner)
+
     def run(self, problem: Problem) -> Outcome:
         region = problem.region.strictly()
         outcome = self.attack.run(replace(problem, region=region, starts={}))

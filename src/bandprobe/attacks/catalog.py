@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, InstanceOf
 
-from bandprobe.attacks import own  # noqa: F401 - registers `images`
+from bandprobe.attacks import minimum_norm, own  # noqa: F401 - they register attacks of their own
 from bandprobe.attacks.auto import Auto
 from bandprobe.attacks.loop import GradientAttack, Stage
 from bandprobe.attacks.losses import as_loss

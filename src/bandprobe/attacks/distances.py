@@ -7,41 +7,36 @@ import torch
 from torch import Tensor
 
 from bandprobe.attacks import evidence
-from bandprobe.attacks.bisection import MAX_ROUNDS, Bisected, Brackets, attempt
-from bandprobe.attacks.campaign import FEW_LEFT, Campaign, Strictly
+from bandprobe.attacks.bisection import MAX_ROUNDS, Brackets, attempt
+from bandprobe.attacks.campaign import FEW_LEFT, Campaign
 from bandprobe.attacks.halving import PAIR_VALUES
+from bandprobe.attacks.label_search import nearest
 from bandprobe.attacks.problem import Attack, Oracle, Outcome, Problem
 from bandprobe.attacks.tracking import Run, Tracks, rival_tracks, settle, untargeted_tracks
 from bandprobe.attacks.wins import Wins
 from bandprobe.core.findings import Finding
+from bandprobe.core.registry import Count, register
 from bandprobe.core.rows import fitting, per_row, slices
 
 # Each round: how many tracks an image keeps, within what multiple of its best estimate, and how they then move.
-ROUNDS = ((5, 4.0, Run(2, 1.2)), (4, 1.25, Run(6, 0.8)), (2, 1.05, Run(24, 0.6)))
+ROUNDS = (
+    (4, 2.0, Run(2, 1.2)), (3, 1.15, Run(4, 1.0)), (2, 1.04, Run(20, 1.2, 0.5, noise=1.5)), (1, 1.0, Run(10, 0.15)),
+)  # fmt: skip
 ROUGH_ROUNDS = ((4, 4.0, Run(5, 1.0, 0.7)), (2, 1.3, Run(15, 0.6, 0.7)), (1, 1.0, Run(30, 0.4, 0.7)))
-RESTART = Run(50, 1.2, 0.7, noise=0.5, beats=True)
-MAX_RESTARTS = 6
-# Restarts are for all images if they take this share off a sample's distances, and go on while they gain half of it.
-PAYS = 0.02
+RESTART = Run(40, 1.5, 0.7, noise=1.0, beats=True)
+# A search for a few values has so many local optima that one more restart always gains something.
+MAX_RESTARTS, MAX_SPARSE_RESTARTS, THOROUGH_RESTARTS = 6, 3, 16
+# Restarts are for all images if they take the first share off a sample's distances, and go on while they take the second.
+PAYS, STILL_PAYS = 0.02, 0.003
+LABEL_QUERIES = 2000  # for each image of a model that has no gradient, before the search by scores
 CHECK_GAP = 0.05  # how far under each distance `auto` is asked to confirm that the image holds
 FEWEST, MOST = 3, 16  # images in a sample
 TRACKING, RESTARTS, CHECKS = "following the boundary", "restarts with noise", "auto just under each distance"
 NEARER = "Images that a fresh search broke 5% nearer"
 
 
-def for_distances(attack: Attack, blind: bool) -> Attack:
-    """What finds each image's least distance with this attack, in a region that rules nothing out."""
-    if attack.own_budget:
-        return attack
-    if isinstance(attack, Strictly):
-        return Strictly(for_distances(attack.attack, blind))
-    found: Attack = LeastDistance(attack) if attack.adaptive and not blind else Bisected(attack, blind)
-    object.__setattr__(found, "spec", attack.spec)
-    return found
-
-
 @dataclass(frozen=True, repr=False)
-class Nearest(Attack):
+class ShortSearch(Attack):
     """One short run for each image."""
 
     steps: int
@@ -65,24 +60,42 @@ class Nearest(Attack):
         return wins.outcome()
 
 
+@register("attack")
+def shortest(steps: Count = 10) -> Attack:
+    """A quick estimate of each image's distance: one short run that follows the boundary. `profile` uses it."""
+    return ShortSearch(steps)
+
+
 @dataclass(frozen=True, repr=False)
 class LeastDistance(Attack):
-    auto: Attack
+    auto: Attack  # which challenges the distances
+    thorough: bool = False
+    passes: int | None = None
     adaptive = True
     needs_gradients = False
 
     def run(self, problem: Problem) -> Outcome:
-        wins, oracle = Wins(problem), problem.oracle
-        plain = oracle.differentiable and oracle.exact and not oracle.random and not problem.views
+        wins, oracle = Wins(problem, passes_per_image=self.passes), problem.oracle
         if oracle.differentiable:
-            size = fitting(PAIR_VALUES, problem.region.clean[0].numel(), len(problem), oracle.limit.size)
-            for group in slices(len(problem), size):
-                _track(wins, wins.everyone()[group])
-            if not oracle.costly:
-                _restart(wins)
-        if not (plain and _holds(wins)):
-            _challenge(wins, self.auto, problem.views)
+            follow_boundaries(wins, self.thorough)
+        else:
+            with wins.charging("search by labels"):
+                found = nearest(problem, min(LABEL_QUERIES, self.passes or LABEL_QUERIES))
+                rows = found.distance.isfinite().nonzero()[:, 0]
+                wins.along_rays(rows, (found.images - problem.region.clean)[rows], found.distance[rows], 0.003, 0.003)
+        plain = oracle.differentiable and _is_sound(oracle) and not problem.views and not self.thorough
+        if wins.may_go_on() and not (plain and _holds(wins)):
+            _challenge(wins, self.auto, problem.views, self.thorough)
         return wins.outcome()
+
+
+def follow_boundaries(wins: Wins, thorough: bool = False) -> None:
+    problem = wins.problem
+    size = fitting(PAIR_VALUES, problem.region.clean[0].numel(), len(problem), problem.oracle.limit.size)
+    for group in slices(len(problem), size):
+        _track(wins, wins.everyone()[group])
+    if not problem.oracle.costly and wins.may_go_on():
+        _restart(wins, thorough)
 
 
 def _for_steps(oracle: Oracle) -> Oracle:
@@ -100,7 +113,7 @@ def _settle(wins: Wins, tracks: Tracks) -> None:
 
 def _track(wins: Wins, rows: Tensor) -> None:
     oracle = _for_steps(wins.problem.oracle)
-    rounds = ROUNDS if _is_sound(wins.problem.oracle) and not wins.problem.region.norm.discrete else ROUGH_ROUNDS
+    rounds = ROUNDS if _is_sound(wins.problem.oracle) else ROUGH_ROUNDS
     with wins.charging(TRACKING):
         tracks = rival_tracks(wins, rows, oracle, rounds[0][0])
         if wins.problem.region.norm.sparse:  # steps only approach the few best values, which the start may have already
@@ -117,23 +130,22 @@ def _sample(wins: Wins, share: int) -> Tensor:
     return order[torch.linspace(0, 0.7 * (len(order) - 1), count, device=order.device).round().long().unique()]
 
 
-def _restart(wins: Wins) -> None:
+def _restart(wins: Wins, thorough: bool) -> None:
     """On a rough loss a search ends in one of many local optima. Then try again, for as long as that pays."""
-    sample = _sample(wins, 24)
-    gains = torch.zeros_like(wins.size)
+    most = THOROUGH_RESTARTS if thorough else MAX_SPARSE_RESTARTS if wins.problem.region.norm.sparse else MAX_RESTARTS
+    sample, rows, gains = _sample(wins, 24), wins.everyone(), torch.zeros_like(wins.size)
     gains[sample] = _restarted(wins, sample, 0)
-    rows = wins.everyone()
-    rows = rows[~torch.isin(rows, sample) & ((gains[sample].mean() > PAYS) | wins.size.isinf())]
-    if not len(rows):
-        return
-    gains[rows] = _restarted(wins, rows, 0)
-    rows, quiet = torch.cat([sample, rows]), (gains < PAYS / 2).long()
-    for number in range(1, MAX_RESTARTS):
-        if not len(rows := rows[quiet[rows] < 2]):
+    rough = thorough or bool(gains[sample].mean() > PAYS)
+    rows = rows[wins.size.isinf() | rough]
+    if len(others := rows[~torch.isin(rows, sample)]):
+        gains[others] = _restarted(wins, others, 0)
+    quiet = (gains < STILL_PAYS).long()  # restarts in a row that gained an image nothing
+    for number in range(1, most):
+        if not len(rows := rows[quiet[rows] < (most if thorough else 2)]) or not wins.may_go_on():
             break
         gained = _restarted(wins, rows, number)
-        quiet[rows] = torch.where(gained < PAYS / 2, quiet[rows] + 1, 0)
-        if gained.sum() < PAYS / 2 * len(wins.size):
+        quiet[rows] = torch.where(gained < STILL_PAYS, quiet[rows] + 1, 0)
+        if gained.sum() < STILL_PAYS * len(wins.size) and not thorough:
             break
 
 
@@ -163,22 +175,21 @@ def _holds(wins: Wins) -> bool:
         shrunk = wins.point[rows] * per_row(budgets / wins.budget[rows], wins.point)
         campaign.offer("evidence", campaign.survivors(), part.region.project(shrunk))
         evidence.gather(campaign, {}, len(rows))
-    if campaign.findings or campaign.done.any():
-        return False
+        if len(broken := campaign.done.nonzero()[:, 0]):
+            wins.along_rays(rows[broken], campaign.found.point[broken], budgets[broken], CHECK_GAP, 0.005)
     wins.evidence.update(campaign.evidence)
-    return True
+    return not campaign.findings
 
 
-def _challenge(wins: Wins, auto: Attack, views: Mapping[str, Oracle]) -> None:
-    """Run `auto` just under the distances of a sample. If it breaks any, it goes on with every image until it fails."""
+def _challenge(wins: Wins, auto: Attack, views: Mapping[str, Oracle], whole: bool) -> None:
+    """Run `auto` just under the distances of a sample. If it breaks some, it goes on with every image until it fails."""
     random = wins.problem.oracle.random
     gap = 3 * CHECK_GAP if random else CHECK_GAP  # most draws are a noisy measure
     brackets, everyone = Brackets(wins, gap, gap), wins.everyone()
-    whole = not wins.problem.oracle.differentiable or bool(wins.size.isinf().any())
-    rows, broken, tried = everyone if whole else _sample(wins, 6), 0, 0
+    rows, broken, tried = everyone[wins.size.isinf() | whole | torch.isin(everyone, _sample(wins, 6))], 0, 0
     with wins.charging(CHECKS):
         for _ in range(MAX_ROUNDS):
-            if not len(rows := brackets.open(rows)):
+            if not len(rows := brackets.open(rows)) or not wins.may_go_on():
                 break
             outcome, won = attempt(wins, auto, views, rows, budgets := brackets.budgets(rows))
             brackets.update(rows, budgets, won)
@@ -186,7 +197,7 @@ def _challenge(wins: Wins, auto: Attack, views: Mapping[str, Oracle]) -> None:
             if not tried or len(rows) >= len(everyone) / 2:
                 wins.findings += outcome.findings
                 wins.evidence, broken, tried = outcome.evidence, int(won.sum()), len(rows)
-            rows = everyone if won.any() else rows
+            rows = everyone if won.float().mean() > evidence.MATERIAL else rows
     wins.evidence.update({(NEARER, True): broken, (NEARER, False): tried - broken})
     if len(brackets.open(rows)) > max(1, FEW_LEFT * len(everyone)):
         wins.findings.append(Finding("still_falling", "Distances were still falling when the search stopped.", True))

@@ -251,6 +251,10 @@ class Attack(ABC):
         """What to run when another model, or none, will judge the images."""
         return self
 
+    def for_distances(self) -> "Attack | None":
+        """What finds each image's least distance in one run. With None, this attack is run at budget after budget."""
+        return self if self.own_budget else None
+
     def shared_loss(self) -> Loss | None:
         """The loss of its first probe, if that is at the clean images and so the same in every band and budget."""
         return None

@@ -16,7 +16,7 @@ from bandprobe.threat.norms import room
 from bandprobe.threat.region import STRICT_LEAK, Region
 
 RIVALS, MOST_RIVALS = 9, 45  # that are linearised at a time, and at most
-OVERSHOOT = 1.001  # of the budget, past where the boundary is thought to be
+OVERSHOOT = 1.0003  # of the budget, past where the boundary is thought to be
 LEAST_SLOPE = 0.3  # of the steepest. A point that has not turned towards the boundary yet would look too remote
 MOST_CHANGE = 1.5  # of the budget, in one step
 FIRST_STRIDE = 3.0  # the factor by which a budget moves if only labels guide it. Each reversal takes its root
@@ -112,7 +112,7 @@ class _Follower:
         gradient = probe.gradient / problem.oracle.draws
         size = region.norm.size(change)
         slope = (gradient * change).flatten(1).sum(1) / size
-        slope = slope.nan_to_num(0.0).maximum(LEAST_SLOPE * _steepest_slope(region, _usable(region, gradient, change)))
+        slope = slope.nan_to_num(0.0).maximum(LEAST_SLOPE * steepest_slope(region, _usable(region, gradient, change)))
         wanted = (size if region.band is None else budget) + (gap / slope).nan_to_num(0.0)
         if self.wins.blind:
             wanted = self._by_labels(walk, rows)
@@ -168,7 +168,7 @@ def _usable(region: Region, gradient: Tensor, change: Tensor) -> Tensor:
     return gradient if region.band else gradient * ((room(gradient, region.clean) > 0) | (change != 0))
 
 
-def _steepest_slope(region: Region, gradient: Tensor) -> Tensor:
+def steepest_slope(region: Region, gradient: Tensor) -> Tensor:
     """The most that the loss can gain per unit of size."""
     if region.norm.discrete:
         return (gradient.abs() * room(gradient, region.clean)).sum(1).flatten(1).amax(1)

@@ -22,7 +22,8 @@ MAX_TRIES = 16  # along one ray
 class Wins:
     """A point belongs to its budget, since in a clipped band the two together make the image."""
 
-    def __init__(self, problem: Problem, blind: bool = False) -> None:
+    def __init__(self, problem: Problem, blind: bool = False, passes_per_image: int | None = None) -> None:
+        self.allowance = None if passes_per_image is None else passes_per_image * len(problem)
         self.blind = blind  # the gradients come from another model than the judge
         self.problem = replace(problem, views={}, starts={}, at_clean=None)
         clean = problem.region.clean
@@ -49,6 +50,13 @@ class Wins:
             point = point.index_copy(0, rows, region[rows].project(point[rows]))
         cost = dict(self.spent)
         return Outcome(point, None, inside, self.found_by, cost, self.findings, self.evidence, budgets=self.budget)
+
+    def may_go_on(self) -> bool:
+        """Whether there are passes left to begin another stage with."""
+        if self.allowance is None or self.spent.total() < self.allowance:
+            return True
+        self.findings.append(Finding("out_of_passes", "The pass budget ran out before the search had finished.", True))
+        return False
 
     @contextmanager
     def charging(self, stage: str) -> Iterator[None]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from bandprobe.attacks.distances import for_distances
+from bandprobe.attacks.bisection import Bisected
 from bandprobe.attacks.problem import Problem
 from bandprobe.core.rows import per_row
 from bandprobe.engine.attacker import Attacker
@@ -33,7 +33,8 @@ def nearest_wins(judge: Judge, attackers: list[Attacker], problem: Problem) -> V
 
 
 def _confirmed(judge: Judge, attacker: Attacker, problem: Problem) -> Verdicts:
-    crafted = replace(attacker, attack=for_distances(attacker.attack, not attacker.white_box)).craft(problem)
+    attack = attacker.attack.for_distances() or Bisected(attacker.attack, not attacker.white_box)
+    crafted = replace(attacker, attack=attack).craft(problem)
     verdicts, region = judge.verdicts(crafted, problem.draws), problem.region
     change = crafted.images - region.clean
     sizes = region.norm.size(change)

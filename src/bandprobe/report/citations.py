@@ -15,6 +15,7 @@ PAPERS = {
         "mim": "dong2018boosting", "ni": "lin2020nesterov", "di": "xie2019improving", "ti": "dong2019evading",
         "si": "lin2020nesterov", "vmi": "wang2021enhancing", "ssa": "long2022frequency", "apgd": "croce2020reliable",
         "square": "andriushchenko2020square", "simba": "guo2019simple", "boundary": "brendel2018decision",
+        "fmn": "pintor2021fast", "fab": "croce2020minimally",
         "deepfool": "moosavi2016deepfool", "cw": "carlini2017towards", "bsr": "wang2024boosting",
     },
     "loss": {"margin": "carlini2017towards", "dlr": "croce2020reliable"},

@@ -44,7 +44,7 @@ def summarise(whole: Shard, threats: tuple[Threat, ...], described: dict[str, An
             {"eps": each.eps, **_rate(row)} for each, row in zip(threats, columns["curve"].T, strict=True)
         ]
     if threats[-1].eps is None:
-        parts["distances"] = distance_figures(columns, _distinct(columns), threats[-1].norm)
+        parts["distances"] = distance_figures(columns, distinct(columns), threats[-1].norm)
     if threats[-1].band and (moved := (columns["distance"] > 0) & (columns["distance"] < np.inf)).any():
         parts["leak"] = {"mean": _mean(columns["leak"][moved]), "max": float(columns["leak"].max())}
     if described["settings"]["reject"] is not None:
@@ -52,7 +52,7 @@ def summarise(whole: Shard, threats: tuple[Threat, ...], described: dict[str, An
     random = described["settings"]["judge_draws"] > 1 or any(each.code == "random" for each in whole.findings)
     if random and threats[-1].eps is not None:
         parts["every_draw"] = _rate(columns["every_draw"])
-    if len(first := _distinct(columns)) < len(columns["id"]):
+    if len(first := distinct(columns)) < len(columns["id"]):
         parts["distinct"] = {"images": len(first), **_rate(columns["robust"][first])}
     checks = dict.fromkeys(name for name, _ in whole.evidence)
     counts = {name: (whole.evidence[name, True], whole.evidence[name, False]) for name in checks}
@@ -84,7 +84,7 @@ def rates(columns: Columns) -> dict[str, Any]:
         "clean_accuracy": _mean(columns["clean"]),
         "robust_accuracy": _mean(columns["robust"]),
         "success_rate": _success_rate(columns),
-        "interval": list(wilson_interval(_mean(columns["robust"]), len(_distinct(columns)))),
+        "interval": list(wilson_interval(_mean(columns["robust"]), len(distinct(columns)))),
     }
 
 
@@ -94,7 +94,7 @@ def findings_of(whole: Shard) -> list[Finding]:
     outside, unreadable = (int(np.sum(columns.get(name, 0))) for name in ("outside_budget", "unreadable"))
     applies = {
         "no_labels": not whole.labelled, "nothing_right": not clean.any(), "target_is_label": same,
-        "repeated_images": len(clean) - len(_distinct(columns)), "nan_scores": unreadable,
+        "repeated_images": len(clean) - len(distinct(columns)), "nan_scores": unreadable,
         "saved_outside_budget": outside,
         "weak_bare_model": columns.get("undefended_clean", clean).mean() < 0.8 * clean.mean(),
     }  # fmt: skip
@@ -122,7 +122,7 @@ def versions() -> dict[str, str]:
     return found
 
 
-def _distinct(columns: Columns) -> np.ndarray:
+def distinct(columns: Columns) -> np.ndarray:
     """The first row of each image. A repeated image tells nothing new, so it must not narrow an interval."""
     return np.unique(columns.get("digest", np.arange(len(columns["clean"]))), return_index=True)[1]
 

@@ -45,8 +45,11 @@ class Saveable:
     def warnings(self) -> list[str]:
         return list(self.summary["warnings"])
 
-    def save(self, folder: PathLike, overwrite: bool = False) -> Path:
-        """Write summary.json, per_image.csv and report.html. A different run in the folder needs `overwrite`."""
+    def save(self, folder: PathLike, overwrite: bool = False, exports: Sequence[str] = ()) -> Path:
+        """Write summary.json, per_image.csv and report.html. A different run in the folder needs `overwrite`.
+
+        `exports` also saves the page's charts and tables, in any of "svg", "pdf", "csv" and "tex".
+        """
         root, identity = Folder(folder).root, {"command": self.command, "results": fingerprint(self.columns.values())}
         with suppress(InputError):
             stored = read_summary(root)
@@ -55,6 +58,8 @@ class Saveable:
                 identity, overwrite = (held, False) if same else (identity, overwrite)  # its own run's folder
         with claimed_folder(root, identity, overwrite, self.inputs()) as claimed:
             self.write(claimed)
+            if exports:
+                write_report(claimed, exports)
         return root
 
     def inputs(self) -> Sequence[Path]:
