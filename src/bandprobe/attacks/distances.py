@@ -22,11 +22,14 @@ from bandprobe.core.rows import fitting, per_row, slices
 ROUNDS = (
     (4, 2.0, Run(2, 1.2)), (3, 1.15, Run(4, 1.0)), (2, 1.04, Run(20, 1.2, 0.5, noise=1.5)), (1, 1.0, Run(10, 0.15)),
 )  # fmt: skip
+# Noise as large as their few changed values would drown the image.
+SPARSE_ROUNDS = tuple((count, within, replace(run, noise=run.noise / 5)) for count, within, run in ROUNDS)
 ROUGH_ROUNDS = ((4, 4.0, Run(5, 1.0, 0.7)), (2, 1.3, Run(15, 0.6, 0.7)), (1, 1.0, Run(30, 0.4, 0.7)))
 RESTART = Run(40, 1.5, 0.7, noise=1.0, beats=True)
 # A search for a few values has so many local optima that one more restart always gains something.
 MAX_RESTARTS, MAX_SPARSE_RESTARTS, THOROUGH_RESTARTS = 6, 3, 16
-# Restarts are for all images if they take the first share off a sample's distances, and go on while they take the second.
+# Restarts are for all images if they take the first share off a sample's distances; they go on while they take the
+# second.
 PAYS, STILL_PAYS = 0.02, 0.003
 LABEL_QUERIES = 2000  # for each image of a model that has no gradient, before the search by scores
 CHECK_GAP = 0.05  # how far under each distance `auto` is asked to confirm that the image holds
@@ -113,11 +116,13 @@ def _settle(wins: Wins, tracks: Tracks) -> None:
 
 def _track(wins: Wins, rows: Tensor) -> None:
     oracle = _for_steps(wins.problem.oracle)
-    rounds = ROUNDS if _is_sound(wins.problem.oracle) else ROUGH_ROUNDS
+    sparse = wins.problem.region.norm.sparse
+    rounds = ROUGH_ROUNDS if not _is_sound(wins.problem.oracle) else SPARSE_ROUNDS if sparse else ROUNDS
     with wins.charging(TRACKING):
         tracks = rival_tracks(wins, rows, oracle, rounds[0][0])
-        if wins.problem.region.norm.sparse:  # steps only approach the few best values, which the start may have already
-            wins.test(*(getattr(tracks.nearest(1), name) for name in ("rows", "point", "budget")))
+        if sparse:  # steps only approach the few best values, which the start may have already
+            first = tracks.nearest(1)
+            wins.test(first.rows, wins.part(first.rows, first.budget).region.project(first.point), first.budget)
         for count, within, run in rounds:
             run.advance(wins, tracks := tracks.nearest(count, within), oracle)
         _settle(wins, tracks.nearest(2, 1.003))
@@ -182,7 +187,7 @@ def _holds(wins: Wins) -> bool:
 
 
 def _challenge(wins: Wins, auto: Attack, views: Mapping[str, Oracle], whole: bool) -> None:
-    """Run `auto` just under the distances of a sample. If it breaks some, it goes on with every image until it fails."""
+    """Run `auto` just under the distances of a sample. If it breaks some, go on with all until it fails."""
     random = wins.problem.oracle.random
     gap = 3 * CHECK_GAP if random else CHECK_GAP  # most draws are a noisy measure
     brackets, everyone = Brackets(wins, gap, gap), wins.everyone()

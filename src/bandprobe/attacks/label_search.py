@@ -87,7 +87,7 @@ class _Search:
         self.point, self.normal = torch.zeros_like(clean), torch.zeros_like(clean)
         self.radius, self.spent = torch.full_like(floor, torch.inf), torch.zeros_like(floor, dtype=torch.long)
         self.arcs, self.source_arcs = torch.ones_like(floor), torch.ones_like(floor)  # how far the next ones go
-        self.widest = problem.region.norm.size_of_ones(clean.shape[1:].numel())
+        self.widest = problem.region.diameter()
         self.calls = itertools.count()
 
     def run(self) -> "_Search":

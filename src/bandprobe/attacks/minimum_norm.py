@@ -53,7 +53,11 @@ class FastMinimumNorm(Attack):
             reach = probe.margin.abs() / steepest_slope(region, probe.gradient / walk.problem.oracle.draws)
             lower, higher = budget * (1 - gamma), budget * (1 + gamma)
             if region.norm.discrete:
-                lower, higher, reach = lower.minimum(budget - 1).floor(), higher.maximum(budget + 1).floor(), reach.ceil()
+                lower, higher, reach = (
+                    lower.minimum(budget - 1).floor(),
+                    higher.maximum(budget + 1).floor(),
+                    reach.ceil(),
+                )
             budget = torch.where(won, lower.minimum(best), torch.where(best.isfinite(), higher, size + reach))
             region = region.with_budgets(budget.nan_to_num(0.0).clamp(0, region.diameter()))
             walk.problem = replace(walk.problem, region=region)

@@ -1,14 +1,14 @@
 """`bandprobe evaluate` and `bandprobe detect`."""
 
-import sys
+from collections.abc import Sequence
 from typing import Annotated
 
-import typer
 from typer import Option
 
 import bandprobe as bp
 from bandprobe.cli import options as o
-from bandprobe.cli.ending import BELOW_GATE, finish
+from bandprobe.cli.ending import finish
+from bandprobe.cli.gate import Gate
 from bandprobe.core.errors import InputError
 from bandprobe.core.specs import parse_number
 
@@ -16,8 +16,13 @@ from bandprobe.core.specs import parse_number
 def evaluate(
     model: o.ModelName,
     data: o.DataName,
-    eps: Annotated[str, Option(help="The budget, such as 8/255; a list gives a curve.", rich_help_panel="Threat")],
     out: o.Out,
+    eps: Annotated[
+        str | None,
+        Option(
+            help="The budget, such as 8/255, or several. Left out: each image's distance.", rich_help_panel="Threat"
+        ),
+    ] = None,
     norm: o.Norm = "linf",
     band: o.Band = None,
     strict: o.Strict = None,
@@ -56,6 +61,10 @@ def evaluate(
     fail_under: Annotated[
         float | None, Option(help="Exit with 3 if the interval's lower end is below this share.", rich_help_panel="Run")
     ] = None,
+    fail_worst_class_under: Annotated[
+        float | None, Option(help="The same gate for every class on its own.", rich_help_panel="Run")
+    ] = None,
+    title: Annotated[str | None, Option(help="Of the report.", rich_help_panel="Run")] = None,
     checks: o.Checks = True,
     seed: o.Seed = 0,
     workers: o.Workers = None,
@@ -71,33 +80,28 @@ def evaluate(
     from bandprobe.defenses.catalog import as_defenses
 
     # What is cheap to check goes first, so that a slip costs no wait.
-    threats = [bp.Threat(each, norm, band, strict) for each in o.budgets(eps, norm)]
+    budgets: Sequence[float | None] = [None] if eps is None else o.budgets(eps, norm)
+    threats = [bp.Threat(each, norm, band, strict) for each in budgets]
     attacks, defenses = [as_attack(each) for each in attack or ["auto"]], as_defenses(defense)
-    if fail_under is not None and not 0 <= fail_under <= 1:
-        raise InputError(f"--fail-under is {fail_under:g}. Give a share from 0 to 1, such as 0.4 for 40%.")
-    if fail_under is not None and len(threats) > 1:
-        raise InputError("--fail-under needs one eps. Gate each budget in a run of its own.")
+    gate = Gate(fail_under, fail_worst_class_under)
+    if gate.is_set and (eps is None or len(threats) > 1):
+        raise InputError(f"{gate.option} needs one eps. Gate each budget in a run of its own.")
     white_box = not source and not (grey_box and (defenses or classifier))
-    if fail_under is not None and white_box and not any(each.adaptive for each in attacks):
+    if gate.is_set and white_box and not any(each.adaptive for each in attacks):
         attacks.append(as_attack("auto"))  # any one attack may be too weak to vouch for a model
     network = model_options.load(model)
     images = bp.load_data(data, network, limit=limit, seed=seed, **data_options.given())
-    if fail_under is not None and images.peek(1).labels is None:
-        raise InputError("--fail-under needs real labels, and the data has none. Give class folders or a CSV.")
+    if gate.is_set and images.peek(1).labels is None:
+        raise InputError(f"{gate.option} needs real labels, and the data has none. Give class folders or a CSV.")
 
     result = bp.evaluate(
         network, images, threats, attack=attacks, defense=defenses, source=source or None, targets=targets,
         adaptive=not grey_box, seed=seed, batch_size=batch_size, device=device, classifier=classifier,
         assume=assume or (), keep_mode=keep_mode, checks=checks, out=out, save_images=save_images, keep_images=False,
-        overwrite=overwrite, workers=workers, shard=shard, reject=reject, surrogate=surrogate,
+        overwrite=overwrite, workers=workers, shard=shard, reject=reject, surrogate=surrogate, title=title,
     )  # fmt: skip
     finish(result, out)
-    if fail_under is not None and not result.record.is_robustness:
-        print("The gate was applied to this attack's accuracy, which is not a robustness figure.", file=sys.stderr)
-    if fail_under is not None and (result.inconclusive or result.record.proven < fail_under):
-        lower = f"the interval's lower end, {result.record.proven:.1%}, is below {fail_under:.1%}"
-        print(f"Failed: {'the run is inconclusive' if result.inconclusive else lower}.", file=sys.stderr)
-        raise typer.Exit(BELOW_GATE)
+    gate.apply(result.record)
 
 
 def detect(

@@ -49,7 +49,7 @@ Range = Annotated[
 ]
 LabelColumn = Annotated[str | None, Option(help="The column or key of the labels.", rich_help_panel=_DATA)]
 Eps = Annotated[str, Option(help="The budget in [0, 1] pixel units, such as 8/255.", rich_help_panel=_THREAT)]
-Norm = Annotated[str, Option(help="linf or l2.", rich_help_panel=_THREAT)]
+Norm = Annotated[str, Option(help="linf, l2, l1, or l0, which counts pixels.", rich_help_panel=_THREAT)]
 Band = Annotated[str | None, Option(help="A frequency band, such as 'low(96)'.", rich_help_panel=_THREAT)]
 Strict = Annotated[
     bool | None,
@@ -81,7 +81,7 @@ def numbers(text: str) -> list[float]:
 def budgets(text: str, norm: str) -> list[float]:
     values = numbers(text)
     # In Python an eps of 1 may be meant. Typed as a command, it is always one grey level.
-    if norm.lower() != "l2" and max(values) == 1:
+    if "inf" in norm.lower() and max(values) == 1:
         raise InputError("eps is 1, the whole pixel range. Did you mean 1/255?")
     return values
 

@@ -16,7 +16,7 @@ from bandprobe.core.randomness import seed_globals
 from bandprobe.data.sources import Batch
 from bandprobe.engine.attacker import Attacker, Crafted
 from bandprobe.engine.distances import distances, nearest_wins, on_grid
-from bandprobe.engine.gallery import fragile_gallery, varied_gallery
+from bandprobe.engine.gallery import fragile_gallery
 from bandprobe.engine.identity import Keys
 from bandprobe.engine.judge import Judge, Verdicts, share, worse
 from bandprobe.engine.run import Run
@@ -50,7 +50,7 @@ class Evaluation:
         self.clean, self.draws = batch.images.to(run.device), run.draws(batch.ids)
         self.stages, self.findings = Counter[str](), [run.findings]
         self.evidence: Evidence = Counter()
-        self.answers = self._clean_answers()
+        self.answers, self.leads = self._clean_answers()
         if batch.labels is not None:
             labels = batch.labels.to(run.device) + run.decisions.label_shift
         else:
@@ -147,25 +147,32 @@ class Evaluation:
             replace(each, inconclusive=False) if settled or each.code in beside_auto else each
             for each in shard.findings
         ]
-        if run.threat.eps is None and not run.spec.in_grid:
-            shard.gallery = fragile_gallery(arrays, self.clean, verdicts.images)
-        elif self.batch.ids[0] == 0 and not run.spec.in_grid:
-            shard.gallery = varied_gallery(arrays, self.clean, verdicts.images)
+        if not run.spec.in_grid:
+            # With budgets, the images that fall at the smallest, and of those the ones that were least sure before.
+            ranks = self.distance if run.threat.eps is None else curve.sum(1) + self.leads.atan() / 1000
+            leaders, typical = (
+                run.session.once(("fragile", run), list[float]),
+                run.threat.eps is None and not shard.first,
+            )
+            shard.gallery = fragile_gallery(arrays, ranks.cpu().numpy(), self.clean, verdicts.images, leaders, typical)
         if run.spec.keep_images:
             images = self._shared_images(run.attackers[0]) if self._shares_images() else verdicts.images
             shard.adversarial = images.to(self.batch.images.device)
         return shard
 
-    def _clean_answers(self) -> Tensor:
+    def _clean_answers(self) -> tuple[Tensor, Tensor]:
         run, ids = self.run, self.batch.ids.tolist()
 
-        def answers() -> Tensor:
+        def answers() -> tuple[Tensor, Tensor]:
             if run.model.random or run.model.pipeline.defenses:
-                return self.judge.answers(self.clean, self.draws)
-            known = torch.tensor([[run.checked.predictions.get(id, -1) for id in ids]], device=run.device)
+                return self.judge.answers_and_leads(self.clean, self.draws)
+            classes, ahead = zip(*(run.checked.predictions.get(id, (-1, 0.0)) for id in ids), strict=True)
+            known, leads = torch.tensor([classes], device=run.device), torch.tensor(ahead, device=run.device)
             if (unknown := known[0] < 0).any():
-                known[:, unknown] = self.judge.answers(self.clean[unknown], self.draws[unknown])
-            return known
+                known[:, unknown], leads[unknown] = self.judge.answers_and_leads(
+                    self.clean[unknown], self.draws[unknown]
+                )
+            return known, leads
 
         key = self.judge, run.images, ids[0], len(ids), run.model.random and run.spec.seed
         return run.session.once(key, answers) if run.spec.in_grid else answers()

@@ -1,4 +1,4 @@
-"""The few images that a report shows."""
+"""The few images that a report shows: the most fragile of the whole run."""
 
 import numpy as np
 import torch
@@ -10,40 +10,31 @@ Columns = dict[str, np.ndarray]
 GALLERY_IMAGES = 4
 
 
-def varied_gallery(columns: Columns, clean: Tensor, adversarial: Tensor) -> Columns:
-    """A few attacked images of different classes, the fooled ones first."""
-    order = np.argsort(np.where(columns["eligible"], columns["robust"], 2), kind="stable")
-    order = order[columns["eligible"][order]]
-    first_of_class = np.isin(np.arange(len(order)), np.unique(columns["label"][order], return_index=True)[1])
-    rows = np.concatenate([order[first_of_class], order[~first_of_class]])[:GALLERY_IMAGES]
-    return _gallery(columns, clean, adversarial, rows)
+def fragile_gallery(
+    columns: Columns, ranks: np.ndarray, clean: Tensor, adversarial: Tensor, leaders: list[float], typical: bool
+) -> Columns:
+    """The attacked images of least rank and, with `typical`, one of middle rank.
 
-
-def fragile_gallery(columns: Columns, clean: Tensor, adversarial: Tensor) -> Columns:
-    """The images with the least distances, and last a typical one, which shows what such a budget looks like."""
-    order = np.argsort(columns["distance"], kind="stable")
-    order = order[(columns["eligible"] & np.isfinite(columns["distance"]))[order]]
-    rows = np.concatenate([order[:GALLERY_IMAGES], order[len(order) // 2 :][:1]])
-    typical = np.arange(len(rows)) == len(rows) - 1
-    return _gallery(columns, clean, adversarial, rows) | {"distance": columns["distance"][rows], "typical": typical}
-
-
-def joined_gallery(galleries: list[Columns], columns: Columns) -> Columns:
-    """The first shard's or, of distances, the most fragile of all shards and the typical one nearest to the median."""
-    if (
-        "distance" not in galleries[0]
-        or not (galleries := [each for each in galleries if len(each["name"])] or galleries[:1])[1:]
-    ):
-        return galleries[0]
-    whole = {name: np.concatenate([each[name] for each in galleries]) for name in galleries[0]}
-    distance, typical = whole["distance"], whole["typical"]
-    median = np.median(columns["distance"][columns["eligible"] & np.isfinite(columns["distance"])])
-    fragile = np.flatnonzero(~typical)[np.argsort(distance[~typical], kind="stable")[:GALLERY_IMAGES]]
-    rows = [*fragile, np.flatnonzero(typical)[np.abs(distance[typical] - median).argmin()]]
-    return {name: values[rows] for name, values in whole.items()}
-
-
-def _gallery(columns: Columns, clean: Tensor, adversarial: Tensor, rows: np.ndarray) -> Columns:
+    `leaders` holds the least ranks of earlier shards, and is kept up to date. Only an image that joins them is kept,
+    so that a long run stores few.
+    """
+    order = np.argsort(ranks, kind="stable")
+    order = order[(columns["eligible"] & np.isfinite(ranks))[order]]
+    leaders[:] = sorted([*leaders, *ranks[order[:GALLERY_IMAGES]]])[:GALLERY_IMAGES]
+    fragile = order[:GALLERY_IMAGES][ranks[order[:GALLERY_IMAGES]] <= max(leaders, default=0)]
+    rows = np.concatenate([fragile, order[len(order) // 2 :][: int(typical)]])
     pictures = {"original": clean, "adversarial": adversarial}
-    gallery = {name: images[torch.from_numpy(rows)].float().cpu().numpy() for name, images in pictures.items()}
-    return shrunk(gallery) | {name: columns[name][rows] for name in ("name", "label", "clean_prediction", "prediction")}
+    gallery = shrunk({name: each[torch.from_numpy(rows)].float().cpu().numpy() for name, each in pictures.items()})
+    gallery |= {name: columns[name][rows] for name in ("name", "label", "clean_prediction", "prediction", "distance")}
+    return gallery | {"rank": ranks[rows], "typical": np.arange(len(rows)) >= len(fragile)}
+
+
+def joined_gallery(galleries: list[Columns]) -> Columns:
+    """The most fragile images of all shards, or the first shard's gallery if it is of another kind."""
+    ranked = [each for each in galleries if len(each.get("rank", ()))]
+    if not ranked:
+        return galleries[0]
+    whole = {name: np.concatenate([each[name] for each in ranked]) for name in ranked[0]}
+    order = np.argsort(whole["rank"], kind="stable")
+    rows = np.concatenate([order[~whole["typical"][order]][:GALLERY_IMAGES], np.flatnonzero(whole["typical"])])
+    return {name: values[rows] for name, values in whole.items()}

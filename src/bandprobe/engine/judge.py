@@ -12,7 +12,7 @@ from bandprobe.core.findings import Finding
 from bandprobe.core.randomness import Draws, seed_globals
 from bandprobe.core.rows import straight_through
 from bandprobe.engine.attacker import Attacker, Crafted
-from bandprobe.models.adapter import predictions
+from bandprobe.models.adapter import leads, predictions
 from bandprobe.views.randomness import differ
 from bandprobe.views.tested import TestedModel
 
@@ -60,12 +60,17 @@ class Judge:
     draws: int
 
     def answers(self, images: Tensor, draws: Draws) -> Tensor:
+        return self.answers_and_leads(images, draws)[0]
+
+    def answers_and_leads(self, images: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+        """As (draws, images); and per image, how far the top score is ahead on average."""
         oracle, rounds = Oracle(self.model.pipeline, self.model.limit), []
         for number in range(self.draws):
             own = draws.fork("judge", number)
             seed_globals(own.global_seed(), [images.device])
-            rounds.append(predictions(oracle.logits(images, own)))
-        return torch.stack(rounds)
+            rounds.append((predictions(logits := oracle.logits(images, own)), leads(logits)))
+        answers, ahead = map(torch.stack, zip(*rounds, strict=True))
+        return answers, ahead.mean(0)
 
     def wavers(self, images: Tensor) -> bool:
         """Whether a model that seemed deterministic gives other scores when it is asked again."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from bandprobe.core.rows import fitting
 from bandprobe.data.sources import Batch, Data, IndexedData
-from bandprobe.models.adapter import predictions
+from bandprobe.models.adapter import leads, predictions
 from bandprobe.views.tested import TestedModel
 
 IMAGES = 192
@@ -17,13 +17,15 @@ _FEWEST = 24  # however large they are
 Predict = Callable[[Tensor], Tensor]  # from images to classes, on the CPU
 
 
-def predictor(model: TestedModel, reject: int | None) -> Predict:
-    """Its best answer other than no answer."""
+def predictor(model: TestedModel, reject: int | None, ahead: list[float] | None = None) -> Predict:
+    """Its best answer other than no answer. How far each leads is added to `ahead`."""
 
     def predict(images: Tensor) -> Tensor:
         logits = model.scores(images.to(model.probe.device))
         if reject is not None and reject < logits.shape[1]:
             logits[:, reject] = -torch.inf
+        if ahead is not None:
+            ahead.extend(leads(logits).tolist())
         return predictions(logits).cpu()
 
     return predict

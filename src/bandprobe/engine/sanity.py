@@ -26,7 +26,8 @@ OVERRIDE = "To go on regardless, pass --no-checks (checks=False in Python)."
 
 @dataclass
 class Checked:
-    predictions: dict[int, int] = field(default_factory=dict)  # of the bare model by image id, to spare the judge
+    # The bare model's answer and its lead by image id, to spare the judge.
+    predictions: dict[int, tuple[int, float]] = field(default_factory=dict)
     label_shift: int = 0
     findings: list[Finding] = field(default_factory=list)
 
@@ -47,9 +48,10 @@ def check_clean_accuracy(model: TestedModel, images: Matched, reject: int | None
     if (labels := sample.labels()) is None:
         return Checked()
     check_range(labels, classes)
-    predicted = sample.predictions(predictor(model, reject))
+    predicted = sample.predictions(predictor(model, reject, leads := list[float]()))
     # A Dataset may transform at random, and then gives other images when it is read again.
-    known = {} if isinstance(data, DatasetData) else dict(zip(sample.ids.tolist(), predicted.tolist(), strict=True))
+    answers = zip(predicted.tolist(), leads, strict=True)
+    known = {} if isinstance(data, DatasetData) else dict(zip(sample.ids.tolist(), answers, strict=True))
     checked = Checked(known if reject is None else {})
     if (predicted < 0).all():
         raise InputError("The model returns NaN on every clean image. Check its weights and its precision.")

@@ -42,7 +42,7 @@ def merged(shards: list[Shard]) -> Shard:
         {name: np.concatenate([each.columns[name] for each in shards]) for name in shards[0].columns},
         shards[0].labelled, joined(each.findings for each in shards),
     )  # fmt: skip
-    whole.gallery = joined_gallery([each.gallery for each in shards], whole.columns)
+    whole.gallery = joined_gallery([each.gallery for each in shards])
     for each in shards:
         whole.stages.update(each.stages)
         whole.passes.update(each.passes)

@@ -122,6 +122,11 @@ class Adapter:
         return True
 
 
+def leads(logits: Tensor) -> Tensor:
+    """How far the top score is ahead of the next."""
+    return -logits.float().topk(2).values.diff()[:, 0].nan_to_num(0.0)
+
+
 def predictions(logits: Tensor) -> Tensor:
     """The top class, or -1, which is never right, where the model returned NaN."""
     return torch.where(logits.isnan().any(1), -1, logits.argmax(1))

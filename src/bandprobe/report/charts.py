@@ -7,7 +7,6 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from bandprobe.core.specs import show_pixels
 from bandprobe.report.canvas import COLOURS, as_percentages
 
 
@@ -16,15 +15,6 @@ def accuracy_against_passes(figure: Figure, summary: dict[str, Any]) -> None:
     accuracies = [summary["clean_accuracy"], *(stage["accuracy"] for stage in summary["stages"])]
     axes = figure.add_subplot(xlabel="Model passes per image", ylabel="Accuracy")
     axes.plot(passes, accuracies, marker="o", markersize=4)
-    as_percentages(axes)
-
-
-def accuracy_against_eps(figure: Figure, summary: dict[str, Any]) -> None:
-    budgets = [point["eps"] for point in summary["curve"]]
-    axes = figure.add_subplot(xlabel="Budget (eps)", ylabel="Accuracy")
-    axes.fill_between(budgets, *np.transpose([point["interval"] for point in summary["curve"]]), alpha=0.15)
-    axes.plot(budgets, [point["accuracy"] for point in summary["curve"]], marker="o")
-    axes.set_xticks(budgets, [show_pixels(eps) for eps in budgets])
     as_percentages(axes)
 
 

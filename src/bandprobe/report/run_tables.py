@@ -19,8 +19,11 @@ def evaluation_table(summary: Summary, record: Any) -> Table:
     for key, name in _BASELINES.items():
         if rate := record.baselines.get(key):
             rows.append([name, Rate(rate.accuracy, *rate.interval)])
-    points = [(point.eps, Rate(point.accuracy, *point.interval)) for point in record.curve]
-    for eps, rate in points or [(record.settings.eps, Rate(record.robust_accuracy, *record.interval))]:
+    curve = record.distances.marks if record.distances else record.curve
+    points = [(point.eps, Rate(point.accuracy, *point.interval)) for point in curve]
+    if not points and not record.distances:
+        points = [(record.settings.eps, Rate(record.robust_accuracy, *record.interval))]
+    for eps, rate in points:
         rows.append([f"{record.figure_name}, eps {show_pixels(eps)}", attacked(rate)])
     model = " behind ".join(filter(None, (summary["settings"]["model"], ", ".join(record.settings.defenses))))
     title = f"Accuracy of {model} at {summary['threat']}, {record.settings.setting}, on {summary['images']:,} images"

@@ -162,11 +162,20 @@ class Result(Saveable):
             table[f"robust_at_{show_pixels(point.eps)}"] = short(row)
         return table
 
+    def per_class(self) -> dict[str, list[Any]]:
+        """The columns of per_class.csv, the worst class first: at the largest budget, or at the median distance."""
+        classes = self.record.weak_spots.classes if self.record.weak_spots else []
+        names = ("label", "name", "images", "clean_accuracy", "accuracy")
+        table = {name: [getattr(each, name) for each in classes] for name in names}
+        return table | {end: [each.interval[place] for each in classes] for place, end in enumerate(("lower", "upper"))}
+
     def figures(self) -> Rows:
         return self.record.figures()
 
     def write(self, folder: Folder) -> None:
         write_table(folder.new("per_image.csv"), self.per_image())
+        if self.record.weak_spots:
+            write_table(folder.new("per_class.csv"), self.per_class())
         write_arrays(folder.new("rows.npz"), self.columns)
         write_arrays(folder.new("gallery.npz"), self.gallery)
         write_json(folder.new("summary.json"), self.summary)

@@ -15,6 +15,7 @@ from bandprobe.core.version import VERSION
 from bandprobe.engine.shard import Columns, Shard
 from bandprobe.results.distances import distance_figures
 from bandprobe.results.summary import Summary
+from bandprobe.results.weak_spots import weak_spots
 from bandprobe.threat.threat import Threat
 
 _SHOWN = (
@@ -45,6 +46,9 @@ def summarise(whole: Shard, threats: tuple[Threat, ...], described: dict[str, An
         ]
     if threats[-1].eps is None:
         parts["distances"] = distance_figures(columns, distinct(columns), threats[-1].norm)
+    median = parts.get("distances", {}).get("median")
+    held = columns["robust"] if median is None else (columns["distance"] > median).astype(float)
+    parts["weak_spots"] = weak_spots(columns, held, distinct(columns)) | {"overall": _mean(held)}
     if threats[-1].band and (moved := (columns["distance"] > 0) & (columns["distance"] < np.inf)).any():
         parts["leak"] = {"mean": _mean(columns["leak"][moved]), "max": float(columns["leak"].max())}
     if described["settings"]["reject"] is not None:

@@ -4,10 +4,14 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from bandprobe.core.errors import printable
 from bandprobe.core.findings import Finding
 from bandprobe.core.specs import show_pixels
 from bandprobe.report.lengths import show_length
 from bandprobe.report.wording import Rows, percent, span
+
+FEWEST_FOR_CLASSES = 10  # images, under which nobody expects every class
+FLATTERING = 0.1  # by so much, a figure may exceed its mean over the classes before the verdict says so
 
 
 class Record(BaseModel):
@@ -78,8 +82,31 @@ class Answers(Record):
         return f"{self.right:.1%} right, {self.rejected:.1%} rejected, {self.accepted_wrong:.1%} wrong but accepted"
 
 
+class ClassRate(Rate):
+    label: int
+    name: str
+    images: int
+    clean_accuracy: float
+
+
+class Confusion(Record):
+    label: str
+    prediction: str
+    images: int
+
+
+class WeakSpots(Record):
+    """At the run's largest budget, or at its median distance."""
+
+    overall: float
+    classes: list[ClassRate]  # the worst first
+    fooled: int
+    confusions: list[Confusion]
+
+
 class Summary(Record):
     verdict: str = ""
+    title: str | None = None
     format: int
     kind: Literal["evaluation"]
     images: int
@@ -96,6 +123,7 @@ class Summary(Record):
     stages: list[Stage]
     curve: list[CurvePoint] = []
     distances: Distances | None = None
+    weak_spots: WeakSpots | None = None
     leak: dict[str, float] = {}
     baselines: dict[str, Rate] = {}
     answers: dict[Literal["clean", "attacked"], Answers] = {}
@@ -167,7 +195,23 @@ class Summary(Record):
             sentence += f" Only {among:,} of the model's classes competed."
         elif any(each.code == "all_classes" for each in self.findings):
             sentence += " All of the model's classes competed, though the data uses far fewer."
+        clean = f"{clean} {self.imbalance()}".rstrip()
         return f"{'Inconclusive: the true figure may be far lower. ' if self.inconclusive else ''}{sentence} {clean}"
+
+    def imbalance(self) -> str:
+        """What must be said if one class carries the figure, as it does for a model that always gives one answer."""
+        if not (spots := self.weak_spots) or self.images < FEWEST_FOR_CLASSES:
+            return ""
+        worst, commonest = spots.classes[0], max(spots.classes, key=lambda each: each.images)
+        if len(spots.classes) == 1:
+            return f"All the images are of one class ({worst.name}), so always giving that answer would score 100%."
+        if spots.overall - (mean := sum(each.accuracy for each in spots.classes) / len(spots.classes)) <= FLATTERING:
+            return ""
+        return (
+            f"Uneven classes flatter this: always answering {commonest.name} would score "
+            f"{percent(commonest.images / self.images)}. The mean over the classes is {percent(mean)}, and the worst "
+            f"({worst.name}) keeps {percent(worst.accuracy)}."
+        )
 
     def length(self, size: float | None) -> str:
         return show_length(size, self.settings.norm)
@@ -200,6 +244,10 @@ class Summary(Record):
             rows += [("Never fooled", f"{self.distances.unfooled:,} images")] * bool(self.distances.unfooled)
         else:
             rows.append((self.figure_name, f"{percent(self.robust_accuracy)} ({span(self.interval)})"))
+        if self.weak_spots and len(self.weak_spots.classes) > 1:
+            worst, where = self.weak_spots.classes[0], " at the median" * bool(self.distances)
+            figure = f"{percent(worst.accuracy)} ({span(worst.interval)})"
+            rows.append((f"Worst class{where}", f"{figure}: {printable(worst.name)}, {worst.images:,} images"))
         if self.every_draw:
             rows.append(("Right in every draw", percent(self.every_draw.accuracy)))
         rows += [("Success rate", percent(self.success_rate))] * (not self.distances)

@@ -1,6 +1,7 @@
 """`evaluate`: joins a model, data, a threat and an attack."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,7 @@ def evaluate(
     overwrite: bool = False,
     workers: int | None = None,
     shard: int | None = None,
+    title: str | None = None,
 ) -> Result:
     """Attack a model and judge the result. The model is left exactly as it came.
 
@@ -76,6 +78,7 @@ def evaluate(
         keep_images: False drops `Result.adversarial`, which saves its memory or temporary file.
         workers: how many processes share this machine's cores or GPUs.
         shard: how many images are attacked and stored together. The default is the same on every device.
+        title: of the report.
     """
     if save_images and out is None:
         raise InputError("save_images needs a folder to write to. Give out=DIR too.")
@@ -107,7 +110,7 @@ def evaluate(
         with executed(run, "evaluate", out, overwrite, workers, deliver) as (whole, folder):
             if kept.count < len(whole.columns["id"]):
                 kept.drop("the run was resumed from its folder" if keep_images else "keep_images was False")
-            result = _result(run, whole, kept)
+            result = _result(run, whole, kept, title)
             if folder and save_images:
                 write_labels(folder, *(whole.columns[name].tolist() for name in ("id", "name", "label")))
             if folder:
@@ -115,7 +118,7 @@ def evaluate(
     return result
 
 
-def _result(run: Run, whole: Shard, kept: KeptImages) -> Result:
+def _result(run: Run, whole: Shard, kept: KeptImages, title: str | None) -> Result:
     names = run.images.info.class_names or (run.data.class_names if "order" in run.data.rule else None) or ()
 
     def name_of(index: int) -> str:
@@ -126,10 +129,12 @@ def _result(run: Run, whole: Shard, kept: KeptImages) -> Result:
     def named(classes: np.ndarray) -> np.ndarray:
         return np.array(list(map(name_of, classes)), dtype=str)
 
-    described = {"settings": settings_of(run), "command": command_of(run, "evaluate")}
+    described = {"settings": settings_of(run), "command": command_of(run, "evaluate"), "title": title and str(title)}
     columns = whole.columns | {f"{key}_name": named(whole.columns[key]) for key in ("label", "prediction") if names}
     gallery = whole.gallery | {key: named(whole.gallery[key]) for key in ("label", "clean_prediction", "prediction")}
-    return Result(summarise(whole, run.spec.threats, described).as_json(), columns, gallery, kept)
+    return Result(
+        summarise(replace(whole, columns=columns), run.spec.threats, described).as_json(), columns, gallery, kept
+    )
 
 
 def _announce_classes(run: Run) -> None:

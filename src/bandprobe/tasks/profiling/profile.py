@@ -104,7 +104,7 @@ def profile(
         attack = survey.attack(budget, steps)
         bands = [NONE, *(f"{family}({n})" for family in FAMILIES for n in sizes)]
         design = design.model_copy(update={"eps": [budget.eps], "attacks": [[attack]], "bands": bands})
-        log.info("Profiling at eps %s, on %d images.", show_pixels(budget.eps), survey.images)
+        log.info("Profiling at eps %s, on %d images.", show_pixels(budget.eps or 0), survey.images)
         plan = Plan.of(design, session, store, shared)
         identity = {
             "command": "profile",

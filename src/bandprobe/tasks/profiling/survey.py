@@ -49,7 +49,7 @@ class Survey:
     @staticmethod
     def attack(budget: Threat, steps: int) -> str:
         """With no random start, so that all bands share their first gradient."""
-        step = show_pixels(budget.eps * min(1, 2.5 / steps) if steps > 0 else 0)
+        step = show_pixels((budget.eps or 0) * min(1, 2.5 / steps) if steps > 0 else 0)
         return f"mim(steps={steps}, step_size={step})" if budget.eps else f"mim(steps={steps})"
 
     def telling_budget(self, steps: int) -> float:
@@ -66,7 +66,7 @@ class Survey:
             stands = commonest(judge.answers(crafted.images, draws[rows])) == criterion.labels[rows]
             if len(rows := rows[stands.cpu()]) <= (1 - TELLING_SUCCESS) * len(clean):
                 break
-        return budget.eps
+        return budget.eps or 0
 
     def subjects(self, results: Study, budget: Threat, sizes: list[int]) -> tuple[list[Outcomes], list[dict[str, Any]]]:
         outcomes, described = [], []

@@ -1,0 +1,38 @@
+"""The tables on an evaluation's page."""
+
+from typing import Any
+
+from bandprobe.core.specs import show_pixels
+from bandprobe.report.tables import Rate, Table
+
+SHOWN_CLASSES = 20
+
+
+def curve_table(record: Any, whole: bool = False) -> Table:
+    """At the run's budgets or, for distances, at round ones. `whole` gives every point of the chart, as numbers."""
+    points = record.curve or (record.distances.curve if whole else record.distances.marks)
+    rows = [[each.eps if whole else show_pixels(each.eps), Rate(each.accuracy, *each.interval)] for each in points]
+    return Table("Points of the curve" if whole else "Accuracy against the budget", ["eps", "Accuracy"], rows)
+
+
+def class_table(record: Any, most: int | None = SHOWN_CLASSES) -> Table:
+    spots = record.weak_spots
+    rows = [
+        [each.name, each.images, Rate.of(each.clean_accuracy, each.images), Rate(each.accuracy, *each.interval)]
+        for each in spots.classes[:most]
+    ]
+    title = (
+        "Accuracy per class"
+        if len(rows) == len(spots.classes)
+        else f"The {len(rows)} weakest of {len(spots.classes):,} classes"
+    )
+    attacked = f"At {record.length(record.distances.median)}" if record.distances else "Under attack"
+    return Table(title, ["Class", "Images", "Clean", attacked], rows)
+
+
+def confusion_table(record: Any) -> Table:
+    spots = record.weak_spots
+    rows = [
+        [each.label, each.prediction, each.images, f"{each.images / spots.fooled:.0%}"] for each in spots.confusions
+    ]
+    return Table("Where the errors go", ["Class", "Taken for", "Images", "Of all fooled"], rows, 2)
