@@ -56,7 +56,9 @@ def exact(gradient, gap, image, norm):
 def expected(model, x, y, solve, rivals=None):
     rivals = rivals or [None] * len(x)
     rows = zip(x, y.tolist(), rivals, strict=True)
-    return torch.tensor([min(solve(*each, image) for each in planes(model, image, label, aims)) for image, label, aims in rows]).float()
+    return torch.tensor(
+        [min(solve(*each, image) for each in planes(model, image, label, aims)) for image, label, aims in rows]
+    ).float()
 
 
 def assert_proven(result, model, x, y, norm):

@@ -58,7 +58,8 @@ class ShortSearch(Attack):
         wins = Wins(problem, self.blind)
         with wins.charging(self.spec):
             tracks = untargeted_tracks(wins, wins.everyone(), oracle := _for_steps(problem.oracle))
-            Run(self.steps, 1.0, 0.3 if oracle.exact and not self.blind else 0.7).advance(wins, tracks, oracle)
+            momentum = 0.3 if oracle.exact and not self.blind else 0.7
+            Run(self.steps, 1.0, momentum, admm_steps=3).advance(wins, tracks, oracle)
             settle(wins, tracks, 0.1 if self.blind else 0.02, 0.05 if self.blind else 0.02)
         return wins.outcome()
 

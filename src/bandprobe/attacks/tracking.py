@@ -13,7 +13,7 @@ from bandprobe.attacks.stages import Momentum
 from bandprobe.attacks.wins import Wins
 from bandprobe.core.rows import row_norm, straight_through
 from bandprobe.threat.norms import room
-from bandprobe.threat.region import STRICT_LEAK, Region
+from bandprobe.threat.region import Region
 
 RIVALS, MOST_RIVALS = 9, 45  # that are linearised at a time, and at most
 OVERSHOOT = 1.0003  # of the budget, past where the boundary is thought to be
@@ -21,7 +21,7 @@ LEAST_SLOPE = 0.3  # of the steepest. A point that has not turned towards the bo
 MOST_CHANGE = 1.5  # of the budget, in one step
 FIRST_STRIDE = 3.0  # the factor by which a budget moves if only labels guide it. Each reversal takes its root
 CEILING = 0.997  # of its best win, under which a run that must beat it stays
-ADMM_STEPS = 6  # for each gradient in a strict band. More reach the band's best point sooner, and cost time
+LEAK_UNDER_WAY = 2e-5  # a point that leaks more out of a strict band is no win yet: it would gain by the leak
 NOISE_UNTIL = 0.6  # the share of a run's steps by which its noise has faded
 
 
@@ -73,6 +73,7 @@ class Run:
     momentum: float = 0.3
     noise: float = 0.0  # at the first step, in shares of a typical changed value
     beats: bool = False  # it stays under the image's best win, and so spends no steps on matching it
+    admm_steps: int = 10  # for each gradient in a strict band. More reach the band's best point sooner, and cost time
 
     def advance(self, wins: Wins, tracks: Tracks, oracle: Oracle) -> None:
         """Moves the tracks, and records the wins on their way."""
@@ -119,7 +120,7 @@ class _Follower:
         elif self.wins.problem.retire and problem.oracle.judges and not problem.oracle.sketch:
             won = problem.fooled(probe.margin) & (size < self.wins.size[rows])
             if region.strict and won.any():
-                won &= region.leak(region.clean + change) <= STRICT_LEAK
+                won &= region.leak(region.clean + change) <= LEAK_UNDER_WAY
             self.wins.record(rows[won], walk.point[won], budget[won])
         walk.state["budget"] = (
             wanted if self.wins.blind else self._limited(wanted, budget, self.wins.size[rows], region)
@@ -158,7 +159,7 @@ class _Follower:
         if not region.strict:
             return region.project(move.add_(point))
         tracks.dual = torch.zeros_like(tracks.point) if tracks.dual is None else tracks.dual
-        point, dual = region.approach(point, tracks.dual[ids] * length, move, ADMM_STEPS)
+        point, dual = region.approach(point, tracks.dual[ids] * length, move, self.run.admm_steps)
         tracks.dual[ids] = dual / length
         return point
 
