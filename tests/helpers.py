@@ -81,7 +81,8 @@ def linear_distances(model, x, y, norm):
 
 
 def size_of(change, norm):
-    return change.flatten(1).norm(torch.inf if norm == "linf" else 2, dim=1)
+    values = (change.abs().amax(1) if norm == "l0" else change).flatten(1)
+    return values.norm(p={"linf": torch.inf, "l2": 2, "l1": 1, "l0": 0}[norm], dim=1)
 
 
 class Apply(nn.Module):

@@ -10,8 +10,10 @@ from bandprobe.core.registry import components
 QUICK = {"pgd": "pgd(4)", "apgd": "apgd(8)", "square": "square(20)", "cw": "cw(8, 2)", "deepfool": "deepfool(4)"}
 QUICK |= {"simba": "simba(40)", "boundary": "boundary(40)", "vmi": "vmi(3, samples=2)", "ssa": "ssa(3, samples=2)"}
 QUICK |= {"combine": "combine([ni, di, ti(size=3), si(scales=2)], 3)"}
+QUICK |= {"fmn": "fmn(12)", "fab": "fab(3, 2)", "shortest": "shortest(4)"}
 ATTACKS = [QUICK.get(name, name) for name in components("attack") if name != "images"]
-BANDS = [f"{name}({1 if name == 'blur' else 5})" for name in components("band") if name != "mask"]
+OPTIONS = {"blur": "1", "ring": "2, 6", "equal_ring": "1, 2"}
+BANDS = [f"{name}({OPTIONS.get(name, 5)})" for name in components("band") if name != "mask"]
 SHAPE = (3, 12, 12)
 
 
@@ -34,11 +36,13 @@ def check_budget(crafted, x, threat):
 
 
 @pytest.mark.parametrize("attack", ATTACKS)
-@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 1.0)])
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 1.0), ("l1", 6.0), ("l0", 5)])
 def test_every_attack_holds_the_budget_in_every_band(attack, norm, eps):
     shape = (2, 7, 10)
     net, (x, y) = trained_net(shape=shape).double(), edgy(4, shape)
-    for number, band in enumerate([None, *BANDS]):
+    for number, band in enumerate(
+        [None] * 3 if norm == "l0" or "fab" in attack else [None, *BANDS[:: 4 if norm == "l1" else 1]]
+    ):
         threat = bp.Threat(eps, norm, band, strict=number % 2 == 1 and attack != "auto")
         result = bp.evaluate(net, (x, y), threat, attack=attack, targets="random" if number % 3 == 2 else None)
         check_budget(result.adversarial, x, threat)
@@ -50,7 +54,7 @@ def test_every_attack_holds_the_budget_in_every_band(attack, norm, eps):
 def test_every_attack_ignores_the_batch_size_and_leaves_the_model_alone(attack):
     net, data = trained_net().double().train(), edgy(6)
     before = snapshot(net)
-    threat = bp.Threat(0.1, band="low(6)")
+    threat = bp.Threat(0.1, band=None if "fab" in attack else "low(6)")
     one, many = (bp.evaluate(net, data, threat, attack=attack, batch_size=size).adversarial for size in (2, 5))
     torch.testing.assert_close(one, many, atol=1e-9, rtol=0)
     assert snapshot(net) == before
