@@ -1,9 +1,10 @@
 import functools
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from helpers import patterns, trained_net
+from helpers import linear_distances, linear_problem, patterns, trained_net
 from latex_checks import LAYOUTS, complaints, needs_latex
 from scipy.stats import binomtest
 from study_files import other
@@ -138,3 +139,61 @@ def test_equal_defences_raise_few_false_alarms(monkeypatch):
         cells = [(name, "white-box", generator.random(100) < 0.5, False) for name in ("none", *"abcdefgh")]
         alarms += " than with " in concluded(cells)
     assert alarms <= 0.05 * 400
+
+
+@pytest.fixture(scope="module")
+def distances(tmp_path_factory):
+    model, x, y = linear_problem(24, classes=3)
+    design = {
+        "data": (x.float(), y), "models": "linear", "norm": "l2", "names": {"linear": model.float(), "Fade": fade},
+        "defenses": ["none", {"sweep": "Fade", "share": [0.0, 0.5]}],
+        "grid": [
+            {"name": "Distances"},
+            {"name": "Both", "eps": ["none", 0.05], "defenses": "none", "bands": ["low(3)", "low(5)"]},
+        ],
+    }  # fmt: skip
+    return bp.run(design, tmp_path_factory.mktemp("distances")), linear_distances(model, x.float(), y, "l2").numpy()
+
+
+def test_a_study_with_no_eps_finds_the_distances_of_the_closed_form(distances):
+    study, exact = distances
+    assert study.per_image(grid="Distances", defense="none")["distance"].tolist() == pytest.approx(exact, rel=0.02)
+    cells = pd.read_csv(study.folder / "cells.csv")
+    assert cells["median_distance"][0] == pytest.approx(np.median(exact), rel=0.02)
+    assert (
+        cells["eps"].isna().tolist()
+        == cells["robust_accuracy"].isna().tolist()
+        == cells["median_distance"].notna().tolist()
+    )
+    lines = study_tables.sections(study.summary)["Distances"][0].values["panels"][0]["lines"]
+    assert len(lines) == 3
+    assert all(abs(rate - (exact > eps).mean()) <= 2 / 24 for eps, rate, *_ in lines["no defence"])
+
+
+def test_distances_are_tested_against_the_baseline(distances):
+    """The model's weights sum to 0, so halving the contrast halves margin and slope alike: no distance changes."""
+    study, _ = distances
+    assert "cannot tell Fade(share=0.0) or Fade(share=0.5) from no defence by median distance" in repr(study).replace(
+        "\n", " "
+    )
+    assert "Median distance is lower with low(5) than with low(3) in L2" in " ".join(study.conclusions["Both"])
+    test = study.compare({"band": "low(3)"}, {"band": "low(5)"}, eps="none")
+    assert (test.rate, test.losses) == ("median distance", 0) and test.first > test.second
+    assert test.p == pytest.approx(binomtest(test.wins, test.wins).pvalue)
+    with pytest.raises(bp.InputError, match="Select one eps"):
+        study.compare({"band": "low(3)"}, {"band": "low(5)"})
+    with pytest.raises(bp.InputError, match="by 'accuracy'"):
+        study.compare({"band": "low(3)"}, {"band": "low(5)"}, eps="none", rate="accuracy")
+
+
+def test_a_model_gains_no_distance_by_getting_its_nearest_images_wrong():
+    all_right, most_wrong, rows = np.arange(1.0, 21), np.where(np.arange(20) < 15, 0, np.inf), np.arange(20)
+    assert measures.estimate(most_wrong, rows, "distance", "l2")["value"] == 0
+    assert measures.tested(most_wrong, all_right, rows, "distance")["lower"] == 15
+    assert measures.tested(most_wrong, most_wrong * 1.005, rows, "distance")["p"] == 1
+
+
+@needs_latex
+def test_a_study_of_distances_compiles(distances):
+    distances[0].report(["tex", "csv"])
+    assert complaints(distances[0].folder / "exported/paper", "twocolumn", references=False) == []

@@ -70,11 +70,11 @@ def test_a_mean_is_shown_as_a_number_and_a_budget_in_levels(evaluated):
 def test_an_evaluation_exports_its_figures_its_command_and_the_papers_that_it_used(evaluated, cli):
     out, result = evaluated
     assert cli("report", out, "--save", "tex", "--save", "csv", "--save", "pdf")[0] == 0
-    table = pd.read_csv(out / "exported/01-main-figures.csv").set_index("Figure")["Share of images"]
+    table = pd.read_csv(out / "exported/01-main-figures.csv").set_index("Figure")["Value"]
     assert table["Robust accuracy, eps 12/255"] == pytest.approx(result.robust_accuracy, abs=1e-6)
     section, references = ((out / "exported/paper" / name).read_text() for name in ("section.tex", "references.bib"))
     assert f"% Command: {result.summary['command']}" in section
-    assert rf"at most {100 * result.robust_accuracy:.1f}\%" in " ".join(section.split())
+    assert rf"{100 * result.robust_accuracy:.1f}\% at $\ell_\infty$ 12/255" in " ".join(section.split())
     listed = set(re.findall(r"@\w+\{(\w+),", references))
     assert listed == {key for keys in re.findall(r"\\cite\{(.*?)\}", section) for key in keys.split(",")}
     assert {"xie2019improving", "dong2019evading", "xu2018feature", "sharma2019effectiveness", "bandprobe"} <= listed
@@ -91,10 +91,12 @@ def test_an_evaluations_section_compiles(evaluated, cli, layout):
 
 
 @needs_latex
-@pytest.mark.parametrize("kind", ["detection", "corruptions", "comparison"])
+@pytest.mark.parametrize("kind", ["distances", "detection", "corruptions", "comparison"])
 def test_every_kind_of_run_exports_a_section_that_compiles(evaluated, tmp_path, cli, kind):
     net, data = trained_net(), patterns(40)
-    if kind == "detection":
+    if kind == "distances":
+        bp.evaluate(net, patterns(8), out=tmp_path)
+    elif kind == "detection":
         bp.detect(net, data, "confidence", bp.Threat(0.05), limit=8, out=tmp_path)
     elif kind == "corruptions":
         bp.corruptions(net, patterns(8), out=tmp_path)

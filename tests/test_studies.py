@@ -270,7 +270,7 @@ def test_targets_and_detector_scores_get_columns(tmp_path):
         (('name = "Auto"', 'name = "Auto"\nshard = 3'), "Move it above"),
         (('"12/255"', "12/255"), "not valid TOML"),
         (('"12/255"', "12"), "Did you mean 12/255"),
-        (('eps = "12/255"', ""), "gives no eps"),
+        (('data = "data.npz"', ""), "gives no data"),
         (("high(4)", "high(40)"), "larger than the 12 x 12"),
         (('"median"', '"mediam"'), "Did you mean 'median'"),
         (('["net", "other"]\n', '["net", "othre"]\n'), "Did you mean 'other'"),

@@ -7,7 +7,7 @@ from typing import Any
 
 from bandprobe.core.errors import printable
 from bandprobe.report.latex import escaped, pieces, typeset
-from bandprobe.report.tables import Difference, Estimate, Inconclusive, Rate, Table
+from bandprobe.report.tables import Difference, Estimate, Inconclusive, Length, Levels, Rate, Table
 
 # In points: one of two columns, a narrow one-column page, and both of two columns. A table is laid out for the first
 # of these that can hold it, and LaTeX shrinks it if the paper's own line is shorter.
@@ -69,25 +69,39 @@ def _estimate(cell: Any) -> Estimate | None:
 def _column(table: Table, place: int, length: int) -> list[_Cell]:
     """Its heading and then its cells."""
     values = [row[place] for row in table.rows]
-    cells = [_cell(value, (row, place) in table.best, length) for row, value in enumerate(values)]
-    unit = " (%)" if any(isinstance(_estimate(value), Rate) for value in values) else ""
+    rates = {isinstance(each, Rate) for each in map(_estimate, values) if each}
+    cells = [_cell(value, (row, place) in table.best, length, len(rates) > 1) for row, value in enumerate(values)]
+    unit = " (%)" if rates == {True} else ""
     room = int(max((cell.width for cell in cells), default=0) / 4.7)
     return [_text(table.header[place] + unit, min(length, max(room, length // 2 + 2))), *cells]
 
 
-def _cell(value: Any, bold: bool, length: int) -> _Cell:
+def _cell(value: Any, bold: bool, length: int, mixed: bool) -> _Cell:
+    """In a `mixed` column, whose heading can give no unit, a rate has its own."""
     if (estimate := _estimate(value)) is None:
         text = "" if value is None else str(value)
         if small := re.fullmatch(r"(\d(?:\.\d+)?)e-0*(\d+)", text):
             return _Cell([rf"${small[1]}{{\times}}10^{{-{small[2]}}}$"], 32 + 4.6 * len(small[1]))
         return _text(text, length)
-    figure, scale = estimate.figure().removesuffix("%"), 100 if isinstance(estimate, Rate | Difference) else 1
-    up, down = (scale * abs(end - estimate.value) for end in (estimate.upper, estimate.lower))
-    ends = [(f"{each:.1f}" if scale > 1 else f"{each:.2g}").replace("nan", "0") for each in (up, down)]
+    figure = estimate.figure().removesuffix("%").replace("infinity", r"\infty").removesuffix("/255")
+    ends = [_offset(estimate, end) for end in (estimate.upper, estimate.lower)]
     shown = rf"\mathbf{{{figure}}}" if bold else figure
-    latex = re.sub(r"\binf\b", r"\\infty", f"${shown}^{{+{ends[0]}}}_{{-{ends[1]}}}$")
+    latex = f"${shown}$" if math.isinf(estimate.value) else f"${shown}^{{+{ends[0]}}}_{{-{ends[1]}}}$"
+    unit = "/255" if isinstance(estimate, Levels) and estimate.value < math.inf else ""
+    unit += "%" * (mixed and isinstance(estimate, Rate))
     mark = r"$^\dagger$" if isinstance(value, Inconclusive) else ""
-    return _Cell([mark + latex], _measured(figure) + 6 + 3.2 * max(map(len, ends)) + 4 * bool(mark))
+    return _Cell(
+        [mark + latex + escaped(unit)], _measured(figure + unit) + 6 + 3.2 * max(map(len, ends)) + 4 * bool(mark)
+    )
+
+
+def _offset(estimate: Estimate, end: float) -> str:
+    """How far one end of the interval lies from the figure, in the figure's unit."""
+    if not math.isfinite(gap := abs(end - estimate.value)):
+        return r"\infty"
+    if isinstance(estimate, Rate | Difference):
+        return f"{100 * gap:.1f}"
+    return Length(gap * (255 if isinstance(estimate, Levels) else 1), 0, 0).figure()
 
 
 def _text(text: str, length: int) -> _Cell:

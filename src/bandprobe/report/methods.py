@@ -6,11 +6,11 @@ from typing import Any
 from bandprobe.core.specs import show_pixels
 from bandprobe.report.citations import papers_of
 from bandprobe.report.latex import code, prose
+from bandprobe.report.study_labels import norm_name
 from bandprobe.report.wording import listing
 
 Setup = dict[str, Any]
 MOST_LISTED = 8  # names in one sentence. The tables hold them all
-_NORMS = {"linf": "L-inf", "l2": "L2", "l1": "L1", "l0": "L0"}
 _ATTACKERS = {
     "white-box": "With full knowledge of the model{defences} (white-box), we ran",
     "grey-box": "On the undefended model (grey-box), we ran",
@@ -55,7 +55,7 @@ def setup_of(runs: Sequence[Mapping[str, Any]]) -> Setup:
             norm: sorted(every("eps", "all_eps", among=[run for run in runs if run.get("norm") == norm]))
             for norm in every("norm")
         },
-        "distances": any("norm" in run and run.get("eps") is None for run in runs),
+        "distances": every("norm", among=[run for run in runs if run.get("eps") is None]),
         "free": any(not run.get("band") for run in runs),
         "attacks": {
             setting: list(dict.fromkeys(each for spec in specs for each in spec.split(" + ")))
@@ -106,10 +106,10 @@ def _stated(setup: Setup) -> Iterator[str]:
         if budgets:
             sizes = _few(map(show_pixels, budgets), "or")
             yield prose(
-                f"With pixel values from 0 to 1, the perturbation's {_NORMS[norm]} norm was at most eps {sizes}."
+                f"With pixel values from 0 to 1, the perturbation's {norm_name(norm)} norm was at most eps {sizes}."
             )
     if setup["distances"]:
-        norms = listing([_NORMS[norm] for norm in setup["budgets"]], "or")
+        norms = listing([norm_name(norm) for norm in setup["distances"]], "or")
         yield prose(
             f"With no budget, we sought each image's smallest adversarial perturbation in the {norms} norm. Its size "
             "is the image's distance, which is 0 if the image was misclassified already."

@@ -3,7 +3,7 @@
 from typing import Any
 
 from bandprobe.core.specs import show_pixels
-from bandprobe.report.tables import Estimate, Inconclusive, Rate, Table
+from bandprobe.report.tables import Estimate, Inconclusive, Length, Rate, Table
 
 Summary = dict[str, Any]
 _BASELINES = {"undefended": "With no defence", "oblivious": "Attacker ignores the defence"}
@@ -19,15 +19,18 @@ def evaluation_table(summary: Summary, record: Any) -> Table:
     for key, name in _BASELINES.items():
         if rate := record.baselines.get(key):
             rows.append([name, Rate(rate.accuracy, *rate.interval)])
-    curve = record.distances.marks if record.distances else record.curve
-    points = [(point.eps, Rate(point.accuracy, *point.interval)) for point in curve]
-    if not points and not record.distances:
-        points = [(record.settings.eps, Rate(record.robust_accuracy, *record.interval))]
-    for eps, rate in points:
-        rows.append([f"{record.figure_name}, eps {show_pixels(eps)}", attacked(rate)])
+    for point in record.distances.marks if record.distances else record.curve:
+        rows.append(
+            [f"{record.figure_name}, eps {show_pixels(point.eps)}", attacked(Rate(point.accuracy, *point.interval))]
+        )
+    if found := record.distances:
+        median = Length.of(found.median, found.interval, record.settings.norm)
+        rows.append(["Median distance of the images that are right", attacked(median)])
+    elif not record.curve:
+        rows.append([record.figure_name, attacked(Rate(record.robust_accuracy, *record.interval))])
     model = " behind ".join(filter(None, (summary["settings"]["model"], ", ".join(record.settings.defenses))))
-    title = f"Accuracy of {model} at {summary['threat']}, {record.settings.setting}, on {summary['images']:,} images"
-    return Table(title, ["Figure", "Share of images"], rows)
+    title = f"{model} under attack: {summary['threat']}, {record.settings.setting}, {summary['images']:,} images"
+    return Table(title, ["Figure", "Value"], rows)
 
 
 def detection_table(summary: Summary) -> Table:

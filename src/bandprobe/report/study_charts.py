@@ -11,6 +11,7 @@ from matplotlib.ticker import LogLocator, NullLocator, PercentFormatter
 
 from bandprobe.core.specs import show_pixels
 from bandprobe.report.canvas import COLOURS, MARKERS, as_percentages, legend_below, letters_in, panels
+from bandprobe.report.lengths import axis_unit
 
 _FAMILIES = ("low", "high", "mid", "random", "resize", "blur")
 
@@ -41,15 +42,18 @@ def sweep(figure: Figure, values: dict[str, Any]) -> None:
 
 
 def curves(figure: Figure, values: dict[str, Any]) -> None:
-    """Each panel has `lines` of (x, rate, lower, upper, inconclusive), and may have `dashed` ones of (x, rate)."""
-    names = dict.fromkeys(name for panel in values["panels"] for name in panel["lines"])
-    looks = dict(zip(names, zip(itertools.cycle(COLOURS), itertools.cycle(MARKERS)), strict=False))
+    """Each panel has `lines` of (x, rate, lower, upper, inconclusive), and may have `dashed` ones of (x, rate).
+
+    With a `norm` the rates are distances, and the infinite ones are left out.
+    """
+    looks, (scale, unit) = _looks(values["panels"]), axis_unit(values["norm"]) if "norm" in values else (1, "")
     grid = panels(figure, len(values["panels"]), 3, 2.9, sharey=True)
     for axes, panel in zip(grid, values["panels"], strict=True):
         for name, points in panel["lines"].items():
-            places, rates, lowers, uppers, doubtful = np.transpose(sorted(points))
+            places, *figures, doubtful = np.transpose(sorted(points))
+            rates, lowers, uppers = scale * np.where(np.isfinite(figures), figures, np.nan)
             colour, marker = looks[name]
-            axes.fill_between(places, lowers, uppers, color=colour, alpha=0.4 / (2 + len(names)), linewidth=0)
+            axes.fill_between(places, lowers, uppers, color=colour, alpha=0.4 / (2 + len(looks)), linewidth=0)
             axes.plot(places, rates, marker=marker, markersize=3.5, color=colour, label=name)
             axes.plot(places[doubtful > 0], rates[doubtful > 0], "x", color="#b91c1c", markersize=9)
         for dashes, (name, points) in zip(itertools.cycle(("--", ":", "-.")), panel.get("dashed", {}).items()):
@@ -57,9 +61,41 @@ def curves(figure: Figure, values: dict[str, Any]) -> None:
         axes.set(xlabel=panel["axis"], title=_wrapped(panel["title"], axes))
         ticks = sorted({point[0] for points in panel["lines"].values() for point in points})
         _mark(axes, ticks, values["pixels"])
+        if unit:
+            axes.set_ylim(bottom=0)
+        else:
+            as_percentages(axes)
+    grid[0].set_ylabel(values["rate"].capitalize() + f"\n({unit})" * bool(unit))
+    legend_below(figure)
+
+
+def steps(figure: Figure, values: dict[str, Any]) -> None:
+    """Each panel has `lines` of (budget, accuracy, lower, upper), which hold until the next budget."""
+    looks, (scale, unit) = _looks(values["panels"]), axis_unit(values["norm"])
+    dashes = dict(zip(MARKERS, ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1))), strict=True))
+    grid = panels(figure, len(values["panels"]), 3, 2.9, sharey=True)
+    for axes, panel in zip(grid, values["panels"], strict=True):
+        # A few far images must not squeeze the rest.
+        reach = (
+            1.05 * scale * max(np.quantile([point[0] for point in each], 0.95) for each in panel["lines"].values()) or 1
+        )
+        for name, points in panel["lines"].items():
+            budgets, rates, lowers, uppers = np.transpose([*points, [points[-1][0] + reach / scale, *points[-1][1:]]])
+            colour, marker = looks[name]
+            axes.fill_between(
+                scale * budgets, lowers, uppers, step="post", color=colour, alpha=0.4 / (2 + len(looks)), linewidth=0
+            )
+            axes.step(scale * budgets, rates, where="post", color=colour, linestyle=dashes[marker], label=name)
+        axes.set(xlabel=f"Budget ({unit})", xlim=(0, reach), title=_wrapped(panel["title"], axes))
         as_percentages(axes)
     grid[0].set_ylabel(values["rate"].capitalize())
     legend_below(figure)
+
+
+def _looks(drawn: list[dict[str, Any]]) -> dict[str, tuple[str, str]]:
+    """A colour and a marker for each line, the same in every panel."""
+    names = dict.fromkeys(name for panel in drawn for name in panel["lines"])
+    return dict(zip(names, zip(itertools.cycle(COLOURS), itertools.cycle(MARKERS)), strict=False))
 
 
 def _mark(axes: Axes, ticks: list[float], pixels: bool) -> None:

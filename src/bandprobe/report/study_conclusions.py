@@ -51,8 +51,9 @@ def outcome(standing: Row) -> str:
     if standing["inconclusive"] or test["baseline"]["inconclusive"]:
         return "inconclusive"
     direction = test["higher"] - test["lower"]
-    # With shares of draws, a few large changes can outweigh many small ones the other way.
-    if test["adjusted_p"] >= LEVEL or direction * (standing["value"] - test["baseline"]["value"]) < 0:
+    # Except with zeros and ones, a few large changes can outweigh many small ones the other way.
+    ours, theirs = (estimate_of(each).value for each in (standing, standing | test["baseline"]))
+    if test["adjusted_p"] >= LEVEL or (ours < theirs if direction > 0 else ours > theirs):
         return "undecided"
     return "higher" if direction > 0 else "lower"
 
@@ -61,23 +62,24 @@ def tests_tables(standings: list[Row], baseline: Mapping[str, str]) -> Iterator[
     count = sum(bool(each["test"]) for each in standings)
     for own in grouped([each for each in standings if each["test"]], ("measure",)).values():
         keys = [key for key in LABELS if key in {*subject_keys(standings, baseline), *varying(own, LABELS)}]
+        distances = own[0]["measure"] == "distance"
         rows = [
-            [*(shown(each, key) for key in keys), cell_of(each), cell_of(each | each["test"]["baseline"]),
-             Difference(each["test"]["difference"], *each["test"]["interval"]), f"{each['test']['adjusted_p']:.2g}",
-             outcome(each)]
-            for each in own
+            [*(shown(each, key) for key in keys), cell_of(each), cell_of(each | test["baseline"]),
+             _change(test), f"{test['adjusted_p']:.2g}", outcome(each)]
+            for each, test in ((each, each["test"]) for each in own)
         ]  # fmt: skip
-        figures = [
-            _name_of_rate(own).capitalize(),
-            f"{_baseline_name(baseline)} (baseline)",
-            "Difference (points)",
-            "Adjusted p",
-            "Outcome",
-        ]
+        figures = [_name_of_rate(own).capitalize(), f"{_baseline_name(baseline)} (baseline)"]
+        figures += ["Images farther / nearer" if distances else "Difference (points)", "Adjusted p", "Outcome"]
         title = titled(f"Tests against {_baseline_name(baseline)}", own, keys)
         note = "Each is an exact sign test on the same images."
         note += f" Holm's method adjusts p, but not the intervals, for the {count:,} tests." * (count > 1)
         yield Table(title, [*(LABELS[key] for key in keys), *figures], rows, len(keys), note=note)
+
+
+def _change(test: Row) -> Difference | str:
+    if test["difference"] is None:
+        return f"{test['higher']:,} / {test['lower']:,}"
+    return Difference(test["difference"], *test["interval"])
 
 
 def _baseline_name(baseline: Mapping[str, str]) -> str:
@@ -95,7 +97,7 @@ def _name_of_rate(tested: list[Row]) -> str:
 
 def _at(standing: Row, places: list[str]) -> str:
     name = name_of(standing, sorted(places, key=lambda key: key not in ("eps", "norm")))
-    return name and f"at {name}"
+    return name and f"{'in' if standing['eps'] is None else 'at'} {name}"
 
 
 def _together(subjects: list[list[Row]], keys: list[str], places: list[str], baseline: Mapping[str, str]) -> list[str]:
@@ -161,12 +163,13 @@ def _ranked(standings: list[Row], keys: list[str], places: list[str], by_attack:
     """The best in each setting if they are few, and else in the one where the figures lie furthest apart."""
 
     def spread(own: list[Row]) -> float:
-        return float(max(each["value"] for each in own) - min(each["value"] for each in own))
+        values = [estimate_of(each).value for each in own]
+        return max(values) - min(values) if len(set(values)) > 1 else 0.0
 
     settings = list(grouped([each for each in standings if not each["inconclusive"]], places).values())
     lowest, sentences = (standings[0]["measure"] == "success") != by_attack, []
     for own in settings if len(settings) <= 2 else [max(reversed(settings), key=spread)]:
-        best = (min if lowest else max)(own, key=lambda each: each["value"])
+        best = (min if lowest else max)(own, key=lambda each: estimate_of(each).value)
         names = [name_of(each, keys) for each in own if each["value"] == best["value"]]
         who = listing(names) if len(names) <= 3 else f"{len(names):,} of the {len(own):,}"
         rate, at, figure = rate_name(own), _at(best, places), estimate_of(best)
@@ -183,10 +186,12 @@ def _ranked(standings: list[Row], keys: list[str], places: list[str], by_attack:
 def _caveats(standings: list[Row], keys: list[str]) -> Iterator[str]:
     if max(each["attacks"] for each in standings) > 1:
         yield "Each figure takes every image's worst case over the attacks that were run on it."
+    if any(each["measure"] == "distance" for each in standings):
+        yield "These medians count an image that is wrong when clean as 0, and one that was never fooled as infinite."
     weak = [each for each in standings if not each["robustness"]]
     if len(weak) == len(standings):
         yield "These are not robustness figures: an untargeted white-box search (auto) may do far more harm."
-    elif weak := [each for each in weak if each["measure"] != "success"]:
+    elif weak := [each for each in weak if each["targets"] == "none"]:
         yield f"No white-box search (auto) backs some figures for {_names(weak, keys)}, so those may be far too high."
     else:
         yield "The figures are upper bounds: a stronger attack could only lower them."

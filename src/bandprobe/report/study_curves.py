@@ -15,6 +15,7 @@ from bandprobe.report.study_labels import (
     estimate_of,
     grouped,
     name_of,
+    norm_name,
     rate_name,
     subject_keys,
     titled,
@@ -24,12 +25,13 @@ from bandprobe.report.tables import Rate
 
 MAX_LINES, MAX_PANELS = 12, 6  # past these a chart stops being read
 _OPTION = re.compile(r"\b(\w+)=(-?[\d.]+(?:e-?\d+)?(?:/[\d.]+)?)(?=[,)])")
+_SIZE = re.compile(r"^(low|mid|high|random|resize|blur|equal_ring)\((?=[\d.]+[,)])")
 _SHADING = "Shading is the 95% interval."
 
 
 def against_budget(standings: list[Row], baseline: Mapping[str, str]) -> Iterator[Chart]:
     """A line for each model or defence, or whatever else the grid compares."""
-    for own in grouped(standings, ("measure",)).values():
+    for own in grouped([each for each in standings if each["measure"] != "distance"], ("measure",)).values():
         keys = subject_keys(standings, baseline)
         others = varying(own, [key for key in LABELS if key not in (*keys, "eps")])
         panels = []
@@ -43,20 +45,45 @@ def against_budget(standings: list[Row], baseline: Mapping[str, str]) -> Iterato
                     if min(row["eps"] for row in each) > 0:
                         clean = Rate.of(each[0]["clean_accuracy"], each[0]["images"])
                         lines[name_of(each[0], keys)].append([0.0, *clean, False])
-                axis = "Budget \N{GREEK SMALL LETTER EPSILON}" + f" ({rows[0]['norm'].upper()})".replace(
-                    "LINF", "L-inf"
-                )
+                axis = f"Budget \N{GREEK SMALL LETTER EPSILON} ({norm_name(rows[0]['norm'])})"
                 panels.append({"title": name_of(rows[0], others), "lines": lines, "axis": axis})
         if 0 < len(panels) <= MAX_PANELS:
             title = titled(f"{rate_name(own).capitalize()} against the budget", own, [*keys, *others, "eps", "norm"])
             yield Chart(title, "curves", {"panels": panels, "rate": rate_name(own), "pixels": True}, _note(own))
 
 
+def against_distance(standings: list[Row], baseline: Mapping[str, str]) -> Iterator[Chart]:
+    """The same from distances, which give the accuracy at every budget."""
+    for (norm,), own in grouped([each for each in standings if each["measure"] == "distance"], ("norm",)).items():
+        keys = subject_keys(standings, baseline)
+        others = varying(own, [key for key in LABELS if key not in keys])
+        panels = [
+            {
+                "title": name_of(rows[0], others),
+                "lines": {
+                    name_of(each, keys) + " (inconclusive)" * each["inconclusive"]: each["curve"] for each in rows
+                },
+            }
+            for rows in grouped(own, others).values()
+        ]
+        rate = "robust accuracy" if all(each["robustness"] for each in own) else "accuracy under attack"
+        rate = rate if {each["targets"] for each in own} == {"none"} else "right and not sent to the target"
+        if len(panels) <= MAX_PANELS and len(own) <= MAX_LINES * len(panels):
+            title = titled(f"{rate.capitalize()} at every budget", own, [*keys, *others])
+            yield Chart(title, "steps", {"panels": panels, "rate": rate, "norm": norm}, _note(own, crosses=False))
+
+
 def against_options(rows: list[Row], standings: list[Row]) -> Iterator[Chart]:
-    """For the defences or attacks whose labels differ in one number."""
-    for axis in ("defense", "attack"):
-        every = standings if standings and axis in standings[0] else list(map(as_standing, rows))
-        for same in grouped(every, ("measure",)).values():
+    """For the defences, attacks or bands whose labels differ in one number."""
+    for axis in ("defense", "attack", "band"):
+        every = (
+            standings
+            if standings and axis in standings[0]
+            else [as_standing(row) | row.get("of_all_images", {}) for row in rows]
+        )
+        if axis == "band":  # at a budget, bands have a chart of their own
+            every = [each | {"band": _SIZE.sub(_named_size, each["band"])} for each in every if each["eps"] is None]
+        for same in grouped(every, ("measure", "norm")).values():
             for (stem, option), own in _sweeps(same, axis).items():
                 keys = varying(own, LABELS)
                 lines = {
@@ -73,7 +100,12 @@ def against_options(rows: list[Row], standings: list[Row]) -> Iterator[Chart]:
                 }
                 title = titled(f"{rate_name(own).capitalize()} against {option} of {stem}", own, [*keys, axis])
                 values = {"panels": [panel], "rate": "accuracy" if panel["dashed"] else rate_name(own)}
+                values |= {"norm": own[0]["norm"]} if own[0]["measure"] == "distance" else {}
                 yield Chart(title, "curves", values | {"pixels": any(row["fraction"] for row in own)}, _note(own))
+
+
+def _named_size(band: re.Match[str]) -> str:
+    return band[0] + {"blur": "sigma=", "equal_ring": "number="}.get(band[1], "n=")
 
 
 def _sweeps(rows: list[Row], axis: str) -> dict[tuple[str, str], list[Row]]:
@@ -86,7 +118,8 @@ def _sweeps(rows: list[Row], axis: str) -> dict[tuple[str, str], list[Row]]:
             except InputError:
                 continue
             rest = (label[: match.start()] + label[match.end() :]).replace("(, ", "(").replace(", )", ")")
-            stem = re.sub(r"\([^()]*\)", "", label)
+            # Bands of different families share a chart, since they are there to be compared.
+            stem = "the band" if axis == "band" and match[1] == "n" else re.sub(r"\([^()]*\)", "", label)
             found[stem, match[1]].append(row | swept | {axis: rest.replace(", ,", ",").replace("()", "")})
     # Of several swept options, the one with most values is the axis, and the others make the lines.
     counts = {key: len({row["x"] for row in own}) for key, own in found.items()}
@@ -111,8 +144,10 @@ def _clean(rows: list[Row], keys: list[str]) -> dict[str, list[tuple[float, floa
     }
 
 
-def _note(rows: list[Row]) -> str:
+def _note(rows: list[Row], crosses: bool = True) -> str:
     pooled = " Each image counts by its worst case over the attacks." * any(row.get("attacks", 1) > 1 for row in rows)
     return (
-        _SHADING + pooled + " A cross marks a figure that is inconclusive." * any(row["inconclusive"] for row in rows)
+        _SHADING
+        + pooled
+        + " A cross marks a figure that is inconclusive." * (crosses and any(row["inconclusive"] for row in rows))
     )

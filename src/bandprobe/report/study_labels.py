@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bandprobe.core.specs import show_pixels
-from bandprobe.report.tables import Estimate, Inconclusive, Rate
+from bandprobe.report.tables import Estimate, Inconclusive, Length, Rate
 
 Row = dict[str, Any]
 LABELS = {
@@ -48,13 +48,17 @@ def subject_keys(standings: list[Row], baseline: Mapping[str, str]) -> list[str]
 
 
 def shown(row: Row, key: str) -> str:
-    return show_pixels(row[key]) if key == "eps" else str(row[key])
+    return "none" if row[key] is None else show_pixels(row[key]) if key == "eps" else str(row[key])
+
+
+def norm_name(norm: str) -> str:
+    return "L-inf" if norm == "linf" else norm.upper()
 
 
 def name_of(row: Row, keys: Sequence[str]) -> str:
     forms: dict[str, Callable[[str], str]] = {
-        "eps": "eps {}".format,
-        "norm": lambda norm: "" if norm == "linf" else norm.upper(),
+        "eps": lambda eps: "" if eps == "none" else f"eps {eps}",
+        "norm": lambda norm: "" if norm == "linf" and row.get("eps") is not None else norm_name(norm),
         "targets": lambda kind: "" if kind == "none" else f"{kind} targets".replace("data targets", "targeted"),
         "defense": lambda name: "" if name == "none" else f"behind {name}",
         "band": lambda name: "no band" if name == "none" else name,
@@ -75,12 +79,14 @@ def titled(title: str, rows: list[Row], named: Iterable[str]) -> str:
 
 def rate_name(standings: list[Row]) -> str:
     """Of standings with one measure."""
-    if standings[0]["measure"] == "success":
-        return "targeted success"
+    if standings[0]["measure"] != "accuracy":
+        return "targeted success" if standings[0]["measure"] == "success" else "median distance"
     return "robust accuracy" if all(each["robustness"] for each in standings) else "accuracy under attack"
 
 
 def estimate_of(standing: Row) -> Estimate:
+    if standing["measure"] == "distance":
+        return Length.of(standing["value"], standing["interval"], standing["norm"])
     return Rate(standing["value"], *standing["interval"])
 
 
@@ -90,6 +96,9 @@ def cell_of(standing: Row) -> Estimate | Inconclusive:
 
 def as_standing(row: Row) -> Row:
     """A single cell's row, with the keys that a standing has."""
+    if row["eps"] is None:
+        median = {"value": row["median_distance"], "interval": row["distance_interval"]}
+        return row | median | {"measure": "distance", "robustness": False}
     if row["targets"] == "none":
         return row | {"measure": "accuracy", "value": row["robust_accuracy"], "robustness": False}
     value, *interval = Rate.of(row["attack_success"], row["images"])

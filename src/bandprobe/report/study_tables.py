@@ -9,7 +9,7 @@ from typing import Any
 from bandprobe.core.errors import printable
 from bandprobe.core.specs import parse_spec
 from bandprobe.report.study_conclusions import tests_tables
-from bandprobe.report.study_curves import against_budget, against_options
+from bandprobe.report.study_curves import against_budget, against_distance, against_options
 from bandprobe.report.study_labels import (
     ATTACK,
     LABELS,
@@ -29,6 +29,17 @@ from bandprobe.report.tables import Inconclusive, Rate, Table
 
 # Past these a page stops being read, and drawing it takes long. The tables always hold everything.
 MAX_CHARTS, MAX_PANELS, MAX_COLUMNS, MAX_SIDE, MAX_PRINTED = 24, 12, 8, 16, 40
+_BAND_AXES = {
+    **dict.fromkeys(("low", "mid", "high", "random", "resize"), "Band size n"),
+    "blur": "Blur's sigma (pixels)",
+    "ring": "The ring's outer edge",
+    "equal_ring": "Ring, from low to high frequencies",
+}
+_SUBJECTS = {
+    "accuracy": "Accuracy, clean and under attack, of",
+    "success": "Targeted success on",
+    "distance": "Median distance, with wrong images as 0, for",
+}
 
 
 def sections(summary: dict[str, Any]) -> dict[str, list[Chart | Table]]:
@@ -38,8 +49,11 @@ def sections(summary: dict[str, Any]) -> dict[str, list[Chart | Table]]:
     for (name,), rows in grouped(summary["rows"], ("grid",)).items():
         standings = [each for each in summary["standings"] if each["grid"] == name]
         baseline = summary["grids"][name]["baseline"]
-        curves = [*against_budget(standings, baseline), *against_options(rows, standings)]
-        parts = [*curves, *_sweeps(rows), *_matrices(rows), *_distributions(rows)][: max(0, MAX_CHARTS - charts)]
+        budgeted = [row for row in rows if row["eps"] is not None]
+        parts = [
+            *against_budget(standings, baseline), *against_distance(standings, baseline),
+            *against_options(rows, standings), *_sweeps(budgeted), *_matrices(budgeted), *_distributions(rows),
+        ][: max(0, MAX_CHARTS - charts)]  # fmt: skip
         charts += len(parts)
         found[name] = [*parts, *_defense_tables(rows, standings), *tests_tables(standings, baseline), _full_table(rows)]
     return found
@@ -69,8 +83,9 @@ def _success(rows: list[Row]) -> Rate:
 
 
 def _family_and_size(row: Row) -> tuple[str, float] | None:
-    spec = parse_spec(row["band_spec"]) if row["band_spec"] and not row["band_spec"].startswith("mask") else None
-    return (spec.name, spec.args[0]) if spec else None
+    if (family := (row["band_spec"] or "").partition("(")[0]) not in _BAND_AXES:
+        return None
+    return family, parse_spec(row["band_spec"]).args[family == "ring"]
 
 
 def _sweeps(rows: list[Row]) -> Iterator[Chart]:
@@ -108,11 +123,9 @@ def _sweep_panels(rows: list[Row]) -> Iterator[dict[str, Any]]:
             lines[point[0]].append((point[1], *_success(own)))
     free = [row for row in rows if not row["band_spec"]]
     common = {"title": name_of(rows[0], ATTACK), "levels": {"no band": _success(free)} if free else {}}
-    blur = lines.pop("blur", None)
-    if lines:
-        yield {**common, "lines": lines, "axis": "Band size n"}
-    if blur:
-        yield {**common, "lines": {"blur": blur}, "axis": "Blur's sigma (pixels)"}
+    for axis in dict.fromkeys(_BAND_AXES.values()):
+        if drawn := {family: points for family, points in lines.items() if _BAND_AXES[family] == axis}:
+            yield {**common, "lines": drawn, "axis": axis}
 
 
 def _matrices(rows: list[Row]) -> Iterator[Chart]:
@@ -153,14 +166,16 @@ def _defense_tables(rows: list[Row], standings: list[Row]) -> Iterator[Table]:
     for (measure,), cells in grouped(map(as_standing, rows), ("measure",)).items():
         worst = [each for each in standings if each["measure"] == measure]
         worst = worst if any(each["attacks"] > 1 for each in worst) else []
+        if measure == "distance":  # a cell's own median leaves out the wrong images, which is no way to rank models
+            cells = [each | each["of_all_images"] for each in cells]
         keys = varying(cells, ("source", *ATTACK, "band")) or ["source"]
         threat = [key for key in keys if key not in ("source", "attack")]
         attacks = [(name_of(own[0], keys) or "untargeted", own) for own in grouped(cells, keys).values()]
         pooled = [(name_of(own[0], threat), own) for own in grouped(worst, threat).values()]
         columns = attacks + [(f"Worst case{', ' * bool(name)}{name}", own) for name, own in pooled]
-        name = "Targeted success on" if measure == "success" else "Accuracy, clean and under attack, of"
+        name = _SUBJECTS[measure]
         if len(columns) > MAX_COLUMNS and pooled:
-            columns, name = pooled, f"Worst-case {rate_name(worst)} {name[-2:]}"
+            columns, name = pooled, f"Worst-case {rate_name(worst)} {name.split()[-1]}"
         targets, labels = grouped(cells, TARGET), varying(cells, TARGET)
         if len(targets) < 2 or len(columns) > MAX_COLUMNS:
             continue
@@ -184,14 +199,21 @@ def _accuracy(row: Row) -> Rate | Inconclusive:
 
 def _full_table(rows: list[Row]) -> Table:
     keys = varying(rows, LABELS) or ["model"]
-    columns: dict[str, Callable[[Row], Any]] = {
-        "Clean accuracy": lambda row: f"{row['clean_accuracy']:.1%}",
-        "Accuracy under attack": _accuracy,
-        "Attack success": lambda row: _success([row]),
-    }
+    columns: dict[str, Callable[[Row], Any]] = {"Clean accuracy": lambda row: f"{row['clean_accuracy']:.1%}"}
+
+    def add(heading: str, cell: Callable[[Row], Any], distances: bool = False) -> None:
+        """A column that only cells with a budget have, or only those with none."""
+        if any((row["eps"] is None) == distances for row in rows):
+            columns[heading] = lambda row: cell(row) if (row["eps"] is None) == distances else ""
+
+    add("Accuracy under attack", _accuracy)
+    add("Attack success", lambda row: _success([row]))
+    add("Median distance of those right", lambda row: cell_of(as_standing(row)), distances=True)
+    add("Never fooled", lambda row: row["unfooled"], distances=True)
     if any(len(row["seeds"]) > 1 for row in rows):
-        columns["Success over seeds"] = lambda row: (
-            f"{min(row['seeds']):.1%} to {max(row['seeds']):.1%} ({len(row['seeds'])})"
+        add(
+            "Success over seeds",
+            lambda row: f"{min(row['seeds']):.1%} to {max(row['seeds']):.1%} ({len(row['seeds'])})",
         )
     if any("against_no_band" in row for row in rows):
         columns["Success against no band"] = _difference

@@ -1,11 +1,13 @@
 """Tables that the page shows, and that can be saved as CSV or LaTeX."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from bandprobe.core.errors import printable
 from bandprobe.core.statistics import wilson_interval
+from bandprobe.report.lengths import show_length
 
 
 class Estimate(NamedTuple):
@@ -45,6 +47,33 @@ class Difference(Estimate):
 
     def span(self) -> str:
         return f"{100 * self.lower:+.1f} to {100 * self.upper:+.1f}"
+
+
+class Length(Estimate):
+    """The size of a perturbation."""
+
+    @staticmethod
+    def of(value: float | None, interval: Sequence[float | None], norm: str) -> "Length":
+        """None stands for infinity."""
+        return (Levels if norm == "linf" else Length)(
+            *(math.inf if each is None else each for each in (value, *interval))
+        )
+
+    def shown(self, size: float) -> str:
+        return show_length(size, "l2")
+
+    def figure(self) -> str:
+        return self.shown(self.value)
+
+    def span(self) -> str:
+        return f"{self.shown(self.lower)} to {self.shown(self.upper)}"
+
+
+class Levels(Length):
+    """In L-inf, where it is shown in 255ths."""
+
+    def shown(self, size: float) -> str:
+        return show_length(size, "linf")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from bandprobe.core.statistics import holm
 from bandprobe.engine.shard import Shard
 from bandprobe.report.study_labels import grouped, pooled_keys
 from bandprobe.results import study_measures as measures
+from bandprobe.results.figures import distinct
 
 Entry = dict[str, Any]
 AXES = ("defense", "model", "band", "attack", "source")  # that a baseline may name, the likeliest to be meant first
@@ -54,22 +55,23 @@ def _standing(
     cells: list[dict[str, Any]], keys: list[str], read: Callable[[Entry], Shard | None]
 ) -> tuple[dict[str, Any], np.ndarray, np.ndarray] | None:
     """None while any cell is missing, since the worst case of the rest would flatter the model."""
-    measure = "accuracy" if cells[0]["targets"] == "none" else "success"
+    measure = measures.measure_of(cells[0])
     attacks, clean, inconclusive = [], [], False
     for seeds in grouped(cells, ("source", "attack")).values():
         shards = [shard for cell in seeds if (shard := read(cell["entry"]))]
         if len(shards) < len(seeds):
             return None
-        attacks.append(np.mean([measures.per_image(shard.columns, measure) for shard in shards], 0))
+        attacks.append(measures.per_image([shard.columns for shard in shards], measure))
         clean += [shard.columns["clean"].mean(dtype=np.float64) for shard in shards]
         inconclusive |= any(shard.inconclusive for shard in shards)
     values, columns = measures.worst(attacks, measure), shards[0].columns
-    rows, settings = measures.distinct(columns), [cell["entry"]["settings"] for cell in cells]
+    rows, settings = distinct(columns), [cell["entry"]["settings"] for cell in cells]
     searched = any(each["setting"] == "white-box" and each["includes_auto"] for each in settings)
     standing = {
-        **{key: cells[0][key] for key in keys}, "measure": measure, **measures.estimate(values, rows, measure),
+        **{key: cells[0][key] for key in keys}, "measure": measure,
+        **measures.estimate(values, rows, measure, cells[0]["norm"]),
         "images": len(values), "clean_accuracy": float(np.mean(clean)), "attacks": len(attacks),
-        "robustness": searched and measure != "success", "inconclusive": inconclusive, "test": None,
+        "robustness": searched and cells[0]["targets"] == "none", "inconclusive": inconclusive, "test": None,
         "content": (settings[0]["data_content"], columns["name"].tobytes()),
     }  # fmt: skip
     return standing, values, rows

@@ -21,18 +21,20 @@ from bandprobe.engine.shard import Columns, Shard
 from bandprobe.engine.store import INDEX, Store
 from bandprobe.report.methods import setup_of
 from bandprobe.report.study_conclusions import conclusions
+from bandprobe.report.study_labels import estimate_of
 from bandprobe.report.study_tables import study_text, target_name
-from bandprobe.results.figures import common, findings_of, image_rows, rates
+from bandprobe.report.tables import Length
+from bandprobe.results.distances import distance_figures
+from bandprobe.results.figures import common, distinct, findings_of, image_rows, rates
 from bandprobe.results.standings import default_baseline, standings_of
 from bandprobe.results.stored import write_report
-from bandprobe.results.study_measures import CellComparison, distinct, per_image, success_of
+from bandprobe.results.study_measures import RATES, CellComparison, estimate, per_image, sign_test, success_of
 
 if TYPE_CHECKING:
     import pandas
 
 Entry = dict[str, Any]
 _REJECTIONS = ["clean_rejected", "rejected", "clean_accepted_wrong", "accepted_wrong"]
-_RATES = {"success": "attack success", "accuracy": "accuracy under attack"}
 _OPTIONAL = ("target", "reached", "oblivious", "clean_score", "score", *_REJECTIONS)
 
 
@@ -79,17 +81,19 @@ class Study:
         """A row for each model, defence or whatever else a grid compares, with its test against the baseline."""
         import pandas
 
-        return pandas.json_normalize([{**each, "test": each["test"] or {}} for each in self.summary["standings"]])
+        rows = [
+            {**each, "test": each["test"] or {}, "value": estimate_of(each).value} for each in self.summary["standings"]
+        ]
+        return pandas.json_normalize(rows).drop(columns="curve", errors="ignore")
 
     def compare(
-        self, first: Mapping[str, Any], second: Mapping[str, Any], *, rate: str = "success", **both: Any
+        self, first: Mapping[str, Any], second: Mapping[str, Any], *, rate: str | None = None, **both: Any
     ) -> CellComparison:
         """A paired test of two selections, by each image's mean over the cells that are alike in all other labels.
 
-        `rate` is "success", the attack's, or "accuracy", the model's under attack.
+        `rate` is "success", the attack's and the default, or "accuracy", the model's under attack. Cells with no budget
+        are compared by "distance".
         """
-        if rate not in _RATES:
-            raise InputError(f"Cannot compare by {quoted(rate)}. {suggest(str(rate), _RATES)}")
         varied = {*first, *second, "seed"}
 
         def rest(entry: Entry) -> tuple[Any, ...]:
@@ -99,17 +103,24 @@ class Study:
         if not (alike := set.intersection(*(set(map(rest, entries)) for entries in selections))):
             raise InputError("No two of those cells are alike in their other labels. Name every label that differs.")
         matched = [[entry for entry in entries if rest(entry) in alike] for entries in selections]
+        kinds = {(each["labels"]["eps"] is None, each["labels"]["norm"]) for entries in matched for each in entries}
+        if (distances := any(kind[0] for kind in kinds)) and len(kinds) > 1:
+            raise InputError("Distances compare only with distances in the same norm. Select one eps and one norm.")
+        allowed = ["distance"] if distances else ["success", "accuracy"]
+        if (rate := rate or allowed[0]) not in allowed:
+            raise InputError(f"Cannot compare those cells by {quoted(rate)}. {suggest(str(rate), allowed)}")
         sides = [[shard for _, shard in self.finished(entries)] for entries in matched]
         if list(map(len, sides)) != list(map(len, matched)):
             raise InputError("Some of those cells are not finished. Run the study again.")
         rows = {shard.columns["name"].tobytes() for side in sides for shard in side}
         if len(rows) > 1 or len({entry["settings"]["data_content"] for side in matched for entry in side}) > 1:
             raise InputError("Those cells were run on different images. Select cells of one grid.")
-        ours, theirs = (np.mean([per_image(shard.columns, rate) for shard in side], 0) for side in sides)
-        test = paired_test(*(values[distinct(sides[0][0].columns)] for values in (ours, theirs)))
-        names = [", ".join(f"{key} {value}" for key, value in labels.items()) for labels in (first, second)]
-        figures = float(ours.mean()), float(theirs.mean())
-        return CellComparison(_RATES[rate], (names[0], names[1]), *figures, test.wins, test.losses, test.p)
+        ours, theirs = (per_image([shard.columns for shard in side], rate) for side in sides)
+        images = distinct(sides[0][0].columns)
+        test, middle = sign_test(ours[images], theirs[images], rate), np.median if distances else np.mean
+        one, other = (", ".join(f"{key} {value}" for key, value in labels.items()) for labels in (first, second))
+        figures = float(middle(ours)), float(middle(theirs))
+        return CellComparison(RATES[rate], (one, other), *figures, test.wins, test.losses, test.p, kinds.pop()[1])
 
     def adversarial(self, **labels: Any) -> Tensor:
         """One cell's images, if the study says `keep_images = true`."""
@@ -176,13 +187,17 @@ class Study:
             row |= {
                 "band_spec": entry["settings"]["band"],
                 "own_source": entry["settings"]["own_source"],
-                **_figures(columns),
+                **_figures(columns, entry["labels"]),
             }
-            row["seeds"] = [float(success_of(shard.columns).mean()) for _, shard in cells]
+            by_seed = (_figures(shard.columns, entry["labels"]) for _, shard in cells)
+            row["seeds"] = [each["median_distance" if row["eps"] is None else "attack_success"] for each in by_seed]
             row["inconclusive"] = any(shard.inconclusive for _, shard in cells)
             row["costs"] = [replace(shard, columns={}, findings=findings_of(shard)) for _, shard in cells]
-            if band != "none" and "none" in means:
+            if band != "none" and "none" in means and row["eps"] is not None:
                 row["against_no_band"] = paired_test(success_of(columns), success_of(means["none"]))._asdict()
+            if row["eps"] is None:
+                whole = estimate(columns["distance"], distinct(columns), "distance", row["norm"])
+                row["of_all_images"] = {key: whole[key] for key in ("value", "interval")}
             if "score" in columns:
                 row["scores"] = {"detector": entry["settings"]["detector"], **histograms(columns)}
             yield row
@@ -194,7 +209,9 @@ class Study:
         return write_report(folder, save)
 
     def write_tables(self, folder: Folder) -> None:
-        cells = [{key: [value] for key, value in _cell_row(*each).items()} for each in self.finished(self.entries)]
+        rows = [_cell_row(*each) for each in self.finished(self.entries)]
+        names = dict.fromkeys(key for row in rows for key in row)  # budgets and distances have different figures
+        cells = [{key: [row.get(key)] for key in names} for row in rows]
         write_tables(folder.new("cells.csv"), lambda: cells)
         write_tables(folder.new("per_image.csv"), lambda: self._image_tables(self.entries))
 
@@ -204,7 +221,7 @@ class Study:
             if key not in entries[0]["labels"]:
                 raise InputError(f"Cells have no label {quoted(key)}. {suggest(key, entries[0]['labels'])}")
             values = list(wanted) if isinstance(wanted, list | tuple) else [wanted]
-            values = [parse_number(each) if key == "eps" and isinstance(each, str) else each for each in values]
+            values = [_budget(each) if key == "eps" and isinstance(each, str) else each for each in values]
             known = {entry["labels"][key] for entry in entries}
             for value in set(values) - known:
                 raise InputError(f"No such cell has {key} {quoted(value)}. {suggest(str(value), map(str, known))}")
@@ -240,13 +257,28 @@ def load_study(folder: PathLike) -> Study:
     return Study(folder)
 
 
-def _figures(columns: Columns) -> dict[str, Any]:
-    return {**rates(columns), "attack_success": float(success_of(columns).mean(dtype=np.float64))}
+def _budget(text: str) -> float | None:
+    return None if text.strip().lower() == "none" else parse_number(text)
+
+
+def _figures(columns: Columns, labels: Mapping[str, Any]) -> dict[str, Any]:
+    """With no budget there are no rates under attack. The median is `evaluate`'s, and None stands for infinity."""
+    if labels["eps"] is not None:
+        return {**rates(columns), "attack_success": float(success_of(columns).mean(dtype=np.float64))}
+    found, shared = distance_figures(columns, distinct(columns), labels["norm"]), rates(columns)
+    return {
+        "images": shared["images"], "clean_accuracy": shared["clean_accuracy"], "median_distance": found["median"],
+        "distance_interval": found["interval"], "unfooled": found["unfooled"],
+    }  # fmt: skip
 
 
 def _cell_row(entry: Entry, shard: Shard) -> dict[str, Any]:
-    figures = _figures(shard.columns)
-    figures["lower"], figures["upper"] = figures.pop("interval")
+    figures = _figures(shard.columns, entry["labels"])
+    if entry["labels"]["eps"] is None:
+        median = Length.of(figures["median_distance"], figures.pop("distance_interval"), "l2")
+        figures |= dict(zip(("median_distance", "distance_lower", "distance_upper"), median, strict=True))
+    else:
+        figures["lower"], figures["upper"] = figures.pop("interval")
     cost = {"passes": shard.passes.total(), "seconds": round(shard.seconds, 3)}
     return {**entry["labels"], **figures, "inconclusive": shard.inconclusive, **cost}
 
@@ -286,6 +318,7 @@ def combined(seeds: list[Columns]) -> Columns:
     """Each image's mean over seeds. More seeds are not more images, so they do not narrow the interval."""
     names = {"clean", "robust", "reached", "score", "clean_score"} & seeds[0].keys()
     means = {name: np.mean([columns[name] for columns in seeds], 0) for name in names}
+    means["distance"] = per_image(seeds, "distance")
     means |= {name: seeds[0][name] for name in {"digest"} & seeds[0].keys()}
     return means | {"eligible": np.any([columns["eligible"] for columns in seeds], 0)}
 

@@ -1,14 +1,20 @@
 """What a study's cells are compared by, and the paired test of two of them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from bandprobe.core.errors import printable
-from bandprobe.core.statistics import paired_interval, paired_test, wilson_interval
+from bandprobe.core.statistics import Paired, paired_interval, paired_test, wilson_interval
 from bandprobe.engine.shard import Columns
+from bandprobe.report.lengths import show_length
 from bandprobe.report.wording import p_value, percent
+from bandprobe.results.distances import distance_figures
+
+RATES = {"success": "attack success", "accuracy": "accuracy under attack", "distance": "median distance"}
+SAME_DISTANCE = 0.01  # a search is no more exact than this share, so nearer distances are a tie
 
 
 def success_of(columns: Columns) -> np.ndarray:
@@ -16,8 +22,17 @@ def success_of(columns: Columns) -> np.ndarray:
     return (columns["reached"] if "reached" in columns else 1 - columns["robust"]).astype(np.float64)
 
 
-def per_image(columns: Columns, measure: str) -> np.ndarray:
-    return success_of(columns) if measure == "success" else columns["robust"].astype(np.float64)
+def measure_of(labels: Mapping[str, Any]) -> str:
+    return "distance" if labels["eps"] is None else "accuracy" if labels["targets"] == "none" else "success"
+
+
+def per_image(cells: list[Columns], measure: str) -> np.ndarray:
+    """Each image's mean over some cells. A distance may be infinite, so it takes the lower median."""
+    if measure == "distance":
+        return np.sort([each["distance"] for each in cells], 0)[(len(cells) - 1) // 2].astype(np.float64)
+    return np.asarray(
+        np.mean([success_of(each) if measure == "success" else each["robust"] for each in cells], 0, float)
+    )
 
 
 def worst(values: list[np.ndarray], measure: str) -> np.ndarray:
@@ -25,20 +40,28 @@ def worst(values: list[np.ndarray], measure: str) -> np.ndarray:
     return np.asarray((np.max if measure == "success" else np.min)(values, 0))
 
 
-def distinct(columns: Columns) -> np.ndarray:
-    """The first row of each image. A repeated image is no new evidence."""
-    return np.unique(columns.get("digest", np.arange(len(columns["clean"]))), return_index=True)[1]
+def estimate(values: np.ndarray, rows: np.ndarray, measure: str, norm: str) -> dict[str, Any]:
+    """Distances count the wrong images too, as 0, or a model would gain by getting the near ones wrong."""
+    if measure != "distance":
+        return {"value": float(values.mean()), "interval": list(wilson_interval(float(values.mean()), len(rows)))}
+    found = distance_figures({"distance": values, "eligible": np.ones(len(values), bool)}, rows, norm)
+    curve = [[point["eps"], point["accuracy"], *point["interval"]] for point in found["curve"]]
+    return {"value": found["median"], "interval": found["interval"], "curve": curve}
 
 
-def estimate(values: np.ndarray, rows: np.ndarray, measure: str) -> dict[str, Any]:
-    return {"value": float(values.mean()), "interval": list(wilson_interval(float(values.mean()), len(rows)))}
+def sign_test(values: np.ndarray, others: np.ndarray, measure: str) -> Paired:
+    if measure != "distance":
+        return paired_test(values, others)
+    return paired_test(*((a > b * (1 + SAME_DISTANCE)).astype(float) for a, b in ((values, others), (others, values))))
 
 
 def tested(values: np.ndarray, others: np.ndarray, rows: np.ndarray, measure: str) -> dict[str, Any]:
-    """The sign test on the distinct images, and the difference of `values` from the `others`."""
-    test = paired_test(values[rows], others[rows])
-    change = {"difference": test.first - test.second, "interval": list(paired_interval(others[rows], values[rows]))}
-    return {"higher": test.wins, "lower": test.losses, "p": test.p, **change}
+    """The sign test on the distinct images, and for rates the difference of `values` from the `others`."""
+    test = sign_test(values[rows], others[rows], measure)
+    found: dict[str, Any] = {"higher": test.wins, "lower": test.losses, "p": test.p, "difference": None}
+    if measure != "distance":
+        found |= {"difference": test.first - test.second, "interval": list(paired_interval(others[rows], values[rows]))}
+    return found
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,12 +75,17 @@ class CellComparison:
     wins: int
     losses: int
     p: float
+    norm: str
 
     def __repr__(self) -> str:
         first, second = self.names
-        better = "Lower" if self.rate == "attack success" else "Higher"
+        ours, theirs = (
+            show_length(each, self.norm) if self.rate == RATES["distance"] else percent(each)
+            for each in (self.first, self.second)
+        )
+        better = "Lower" if self.rate == RATES["success"] else "Higher"
         return printable(
-            f"{self.rate.capitalize()} is {percent(self.first)} for {first}, and {percent(self.second)} for {second} "
+            f"{self.rate.capitalize()} is {ours} for {first}, and {theirs} for {second} "
             f"({p_value(self.p)}). It is higher for the first on {self.wins:,} images, and for the second on "
             f"{self.losses:,}. {better} is better for the model."
         )

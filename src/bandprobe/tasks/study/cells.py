@@ -31,7 +31,7 @@ def cells_of(design: Design, names: "Names | None" = None) -> list[Cell]:
     grids = design.grids()
     firsts = {grid.name: grid for grid in reversed(grids)}
     for grid in grids:
-        for key in ("data", "models", "eps"):
+        for key in ("data", "models"):
             if getattr(grid, key) is None:
                 where = f" for the grid {quoted(grid.name)}" if len(grids) > 1 else ""
                 raise InputError(f"The study gives no {key}{where}. Add it, above the [names] table or in the grid.")
@@ -116,7 +116,8 @@ def _expanded(design: Design, grid: Grid, names: Names) -> Iterator[Cell]:
     data = names.data(grid.data, **{key: getattr(grid, key) for key in DATA_OPTIONS})
 
     @functools.cache
-    def threat_of(eps: str, band: str, seed: int) -> Threat:
+    def threat_of(budget: str, band: str, seed: int) -> Threat:
+        eps = None if budget.strip().lower() == NONE else budget
         if band.lower() == NONE:
             return Threat(eps, grid.norm)
         named = names.part(band)

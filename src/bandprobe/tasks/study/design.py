@@ -92,7 +92,7 @@ class Axes(_Table):
     defenses: Swept[Several[Text]] = [["none"]]
     sources: Several[Several[Text]] = [["white-box"]]
     attacks: Swept[Several[Text]] = [["auto"]]
-    eps: Annotated[list[Any], BeforeValidator(_split), Field(min_length=1)] | None = None
+    eps: Annotated[list[Any], BeforeValidator(_split), Field(min_length=1)] = ["none"]
     norm: str = "linf"
     bands: Swept[Text] = ["none"]
     strict: bool | None = None
