@@ -20,6 +20,7 @@ from bandprobe.tasks.study.design import read_design
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 STUDIES = sorted(ROOT.glob("studies/*.toml")) + sorted(ROOT.glob("studies/small/*.toml"))
+GUIDES = ("release-guide.md",)  # which a test of their own follows from start to end
 COMMANDS = typer.main.get_command(app).commands
 CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 
@@ -28,7 +29,9 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page) and page.name not in GUIDES], ids=lambda page: page.name
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     x, _ = patterns(24, shape=(3, 32, 32), classes=10)
     name = re.search(r"builtin:[\w-]+", page.read_text())[0]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from bandprobe.report.tables import Table
-from bandprobe.report.wording import percent
+from bandprobe.report.tables import Difference, Table
+from bandprobe.report.wording import p_value, percent
 
 SHOWN_CLASSES = 20
 # Two runs always differ in some of these, and no reader needs to be told.
@@ -19,25 +19,20 @@ def points_span(interval: Sequence[float]) -> str:
     return f"{points(interval[0])} to {points(interval[1])}"
 
 
-def shown_p(p: float) -> str:
-    """Never rounded across 0.05."""
-    return "p < 0.001" if p < 0.001 else f"p = {min(p, 0.049):.3f}" if p < 0.05 else f"p = {p:.2f}"
-
-
 def _cells(row: dict[str, Any]) -> list[str]:
-    return [percent(row["first"]), percent(row["second"]), points(row["difference"])]
+    return [percent(row["first"]), percent(row["second"])]
 
 
 def _p(row: dict[str, Any]) -> str:
-    return shown_p(row["p_mean"]).removeprefix("p ").removeprefix("= ")
+    return p_value(row["p_mean"]).removeprefix("p").replace(" ", "").removeprefix("=")
 
 
 def figures(run: dict[str, Any]) -> Table:
     rows = [{**run, "name": f"{run['figure']} {run['condition'].partition(',')[0]}"}, *run["parts"]]
     return Table(
         "Differences",
-        ["Figure", "First", "Second", "Change, points", "95% interval", "p"],
-        [[row["name"], *_cells(row), points_span(row["interval"]), _p(row)] for row in rows],
+        ["Figure", "First", "Second", "Change, points", "p"],
+        [[row["name"], *_cells(row), Difference(row["difference"], *row["interval"]), _p(row)] for row in rows],
     )
 
 
@@ -49,7 +44,7 @@ def classes(run: dict[str, Any]) -> Table:
     return Table(
         "Classes",
         ["Class", "Images", "First", "Second", "Change, points", "p"],
-        [[row["name"], row["images"], *_cells(row), _p(row)] for row in rows],
+        [[row["name"], row["images"], *_cells(row), points(row["difference"]), _p(row)] for row in rows],
     )
 
 

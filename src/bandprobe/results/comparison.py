@@ -13,8 +13,8 @@ from bandprobe.core.findings import Finding
 from bandprobe.core.folders import Folder
 from bandprobe.core.statistics import LEVEL, holm, images_needed, mean_test, paired_interval, paired_test
 from bandprobe.engine.shard import Columns, Shard
-from bandprobe.report.comparison_tables import points, points_span, shown_p
-from bandprobe.report.wording import Rows, percent
+from bandprobe.report.comparison_tables import points, points_span
+from bandprobe.report.wording import Rows, p_value, percent
 from bandprobe.results.figures import common, short
 from bandprobe.results.measures import Measure, Scores, Side
 from bandprobe.results.stored import Saveable, write_report
@@ -87,7 +87,7 @@ class Comparison(Saveable):
 
     def figures(self) -> Rows:
         def line(row: dict[str, Any]) -> str:
-            change = f"{points(row['difference'])} points, {shown_p(row['p_mean'])}"
+            change = f"{points(row['difference'])} points, {p_value(row['p_mean'])}"
             return f"{percent(row['first']):>6} to {percent(row['second']):>6}  ({change})"
 
         summary = self.summary
@@ -97,7 +97,7 @@ class Comparison(Saveable):
         rows += [(row["name"], line(row)) for row in ({**summary, "name": summary["figure"]}, *summary["parts"])]
         rows.append(("Images", f"{summary['gained']:,} gained, {summary['lost']:,} lost"))
         if far := summary["distances"]:
-            moved = f"{far['gained']:,} farther from being fooled, {far['lost']:,} nearer ({shown_p(far['p'])})"
+            moved = f"{far['gained']:,} farther from being fooled, {far['lost']:,} nearer ({p_value(far['p'])})"
             rows.append(("Distances", moved))
         fallen = [row for row in self.classes[:PRINTED_CLASSES] if row["difference"] < 0]
         return rows + [(f"Class {printable(row['name'][:30])}", line(row)) for row in fallen]
@@ -249,7 +249,7 @@ def _sentence(summary: dict[str, Any]) -> str:
         f"{'Inconclusive: see the notes.' if summary['inconclusive'] else opening} {summary['figure']} "
         f"{summary['condition']} went from {percent(summary['first'])} to {percent(summary['second'])} on {count:,} "
         f"image{'s' * (count != 1)}: {points(summary['difference'])} points "
-        f"(95% interval {points_span(summary['interval'])}, {shown_p(summary['p_mean'])})."
+        f"(95% interval {points_span(summary['interval'])}, {p_value(summary['p_mean'])})."
     )
     if needed := summary["images_needed"]:
         size = "this size" if abs(summary["difference"]) > SMALLEST_OF_INTEREST else "1 point"

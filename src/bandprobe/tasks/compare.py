@@ -6,6 +6,7 @@ from typing import Any
 
 from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.files import PathLike, user_path
+from bandprobe.core.findings import Finding
 from bandprobe.core.specs import command_line
 from bandprobe.results.comparison import ORDINALS, Comparison, compared
 from bandprobe.results.corruptions import Corruptions
@@ -40,17 +41,26 @@ def compare(
     if names is not None and (isinstance(names, str) or len(names) != 2):
         raise InputError(f"names is {quoted(names)}. Give two, one for each run.")
     runs = [_loaded(each, which) for each, which in zip(given, ORDINALS, strict=True)]
-    *rows, findings = paired_rows(*runs)
-    sides = list(map(Side, runs, rows))
     budget = None if eps is None else Threat(eps, runs[0].summary["settings"].get("norm", "linf")).eps
-    measure = shared_measure(sides, budget)
     folders = [os.fspath(each) for each in given if isinstance(each, str | os.PathLike)]
     command = command_line(["compare", *folders], {"eps": budget}) if len(folders) == 2 else None
-    labels = list(map(str, names or map(_name, given, runs)))
-    result = Comparison(*compared(sides, measure, findings, labels, command), list(map(user_path, folders)))
+    result = comparison_of(runs, list(map(str, names or map(_name, given, runs))), budget, command)
+    result.folders = list(map(user_path, folders))
     if out is not None:
         result.save(out, overwrite)
     return result
+
+
+def comparison_of(
+    runs: list[Result | Corruptions],
+    names: list[str],
+    eps: float | None = None,
+    command: str | None = None,
+    findings: Sequence[Finding] = (),
+) -> Comparison:
+    *rows, noted = paired_rows(*runs)
+    sides = list(map(Side, runs, rows))
+    return Comparison(*compared(sides, shared_measure(sides, eps), [*findings, *noted], names, command))
 
 
 def _loaded(given: Any, which: str) -> Result | Corruptions:

@@ -23,6 +23,8 @@ def command(settings: dict[str, Any], job: Job, size: object) -> str:
     options |= {"size": size or options.get("size"), "source": tuple(each.info.name for each in job.sources)}
     names = "epochs", "batch_size", "rate", "seed", "attack", "band", "eps", "norm", "strict"
     options |= {name: settings.get(name) for name in names} | {"flip" if settings["flip"] else "no_flip": True}
+    options |= {name: settings.get(name) or None for name in ("average", "fourier_noise")}
+    options["holdout"] = settings.get("holdout") or (0 if job.model and "attack" in settings else None)
     return command_line(["train", settings["recipe"]], options)
 
 

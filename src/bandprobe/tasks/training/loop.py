@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bandprobe.core.errors import InputError
@@ -16,9 +15,11 @@ from bandprobe.core.progress import log, progress_bar
 from bandprobe.core.randomness import Draws, seed_globals
 from bandprobe.data.sources import IndexedData
 from bandprobe.networks.weights import load_tensors, save_tensors
+from bandprobe.tasks.training.augmentation import mirrored, shifted, with_fourier_noise
 
 CHECKPOINT_SECONDS = 30.0
 WARM_UP = 0.03
+AVERAGED_SHARE = 0.2  # of the steps, that an average of the weights looks back over. More is smoother, and lags more
 
 StepLoss = Callable[[Tensor, Tensor, Draws], Tensor]  # of images, labels and their draws
 
@@ -30,6 +31,8 @@ class Schedule:
     seed: int
     flip: bool
     shift: bool
+    average: bool = False
+    fourier_noise: float = 0.0
 
 
 def fit(
@@ -44,7 +47,9 @@ def fit(
     per_epoch = max(1, len(data) // schedule.batch_size)
     steps = math.ceil(schedule.epochs * per_epoch)
     rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
-    start = _restore(checkpoint, network, optimizers) if checkpoint.exists() else 0
+    floats = {name: value for name, value in network.state_dict().items() if value.is_floating_point()}
+    averages = {name: value.float().clone() for name, value in floats.items() if schedule.average}
+    start = _restore(checkpoint, network, optimizers, averages) if checkpoint.exists() else 0
     saved_at, losses = time.monotonic(), []
 
     with progress_bar("Training", steps) as advance:
@@ -64,14 +69,18 @@ def fit(
                 group["lr"] = rate * min((step + 1) / (WARM_UP * steps), 1 - step / steps)
             for optimizer in optimizers:
                 optimizer.step()
+            if averages:
+                _average(averages, network, step, steps)
 
             advance(1)
             if (step + 1) % per_epoch == 0 or step + 1 == steps:
                 log.info("Epoch %.3g of %g: loss %.4f", (step + 1) / per_epoch, schedule.epochs, np.mean(losses))
                 losses = []
             if time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
-                _save(checkpoint, network, optimizers, step + 1)
+                _save(checkpoint, network, optimizers, averages, step + 1)
                 saved_at = time.monotonic()
+    if averages:
+        network.load_state_dict(averages, strict=False)
     network.eval().zero_grad()
 
 
@@ -84,27 +93,39 @@ def _order(count: int, schedule: Schedule, per_epoch: int, start: int, steps: in
 
 
 def _augmented(images: Tensor, schedule: Schedule, draws: Draws) -> Tensor:
-    count, _, height, width = images.shape
-    if schedule.shift and (reach := round(min(height, width) / 16)):
-        top, left = draws.fork("shift").integers(2 * reach + 1, 2).unbind(1)
-        windows = F.pad(images, [reach] * 4, mode="reflect").unfold(2, height, 1).unfold(3, width, 1)
-        images = windows[torch.arange(count, device=images.device), :, top, left]
-    if schedule.flip:
-        images = torch.where(draws.fork("flip").uniform(1, 1, 1) < 0.5, images, images.flip(3))
+    images = shifted(images, draws.fork("shift")) if schedule.shift else images
+    images = mirrored(images, draws.fork("flip")) if schedule.flip else images
+    if schedule.fourier_noise:
+        images = with_fourier_noise(images, draws.fork("fourier"), schedule.fourier_noise)
     return images.contiguous()
 
 
-def _save(path: Path, network: nn.Module, optimizers: list[torch.optim.Optimizer], step: int) -> None:
+def _average(averages: dict[str, Tensor], network: nn.Module, step: int, steps: int) -> None:
+    """A moving average of the weights and batch-norm statistics. Until it has enough steps, it is their plain mean."""
+    weight = max(1 / (step + 1), min(1.0, 1 / (AVERAGED_SHARE * steps)))
+    for name, value in network.state_dict().items():
+        if name in averages:
+            averages[name].lerp_(value.to(averages[name]), weight)
+
+
+def _save(
+    path: Path, network: nn.Module, optimizers: list[torch.optim.Optimizer], averages: dict[str, Tensor], step: int
+) -> None:
     tensors = {f"network/{name}": value for name, value in network.state_dict().items()}
+    tensors |= {f"average/{name}": value for name, value in averages.items()}
     for number, optimizer in enumerate(optimizers):
         for index, state in optimizer.state_dict()["state"].items():
             tensors.update({f"{number}/{index}/{name}": value for name, value in state.items()})
     save_tensors(path, tensors, {"step": step})
 
 
-def _restore(path: Path, network: nn.Module, optimizers: list[torch.optim.Optimizer]) -> int:
+def _restore(
+    path: Path, network: nn.Module, optimizers: list[torch.optim.Optimizer], averages: dict[str, Tensor]
+) -> int:
     tensors, description = load_tensors(path)
     network.load_state_dict({name: tensors.pop(f"network/{name}") for name in network.state_dict()})
+    for name, value in averages.items():
+        value.copy_(tensors.pop(f"average/{name}"))
     for key, value in tensors.items():
         number, index, name = key.split("/")
         optimizer = optimizers[int(number)]

@@ -1,10 +1,15 @@
 """Optimisers: Muon for networks that bandprobe builds itself, AdamW for everyone else's."""
 
+import statistics
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+FINE_TUNING_RATE = 5e-4
+# Of a typical weight, per step. More gains robustness sooner, and forgets more of what the model knew.
+HARDENING_SHARE, HIGHEST_RATE = 0.03, 0.01
 
 
 class Muon(torch.optim.Optimizer):
@@ -45,6 +50,17 @@ def from_scratch(network: nn.Module, rate: float) -> list[torch.optim.Optimizer]
     for name, weight in network.named_parameters():
         (hidden if weight.ndim > 2 and not name.startswith(("head.", "first.")) else rest).append(weight)
     return [Muon(hidden, rate, normalised), torch.optim.Adam(rest, rate / 6, betas=(0.9, 0.99))]
+
+
+def hardening_rate(network: nn.Module) -> float:
+    """Hardening must change a model's features, so Adam's steps must suit the scale of its weights.
+
+    Networks with layer norm, such as transformers, are known to diverge at high rates, and keep the usual one.
+    """
+    sizes = [float(each.detach().float().square().mean().sqrt()) for each in network.parameters() if each.ndim > 1]
+    if not sizes or any(isinstance(module, nn.LayerNorm) for module in network.modules()):
+        return FINE_TUNING_RATE
+    return min(max(float(f"{HARDENING_SHARE * statistics.median(sizes):.1g}"), FINE_TUNING_RATE), HIGHEST_RATE)
 
 
 def fine_tuning(network: nn.Module, rate: float) -> list[torch.optim.Optimizer]:

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 import scipy.special
@@ -12,6 +12,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from bandprobe.attacks.criterion import Criterion
+from bandprobe.attacks.loop import GradientAttack
 from bandprobe.attacks.problem import Attack, Oracle, Problem
 from bandprobe.core.batching import BatchLimit
 from bandprobe.core.errors import InputError
@@ -44,12 +45,12 @@ class Job:
     attack: Attack
     seed: int
 
-    def attacked(self, victims: list[Classifier], images: Tensor, labels: Tensor, draws: Draws) -> Tensor:
+    def attacked(self, victims: list[Classifier], images: Tensor, criterion: Criterion, draws: Draws) -> Tensor:
         """The images after the attack. With several victims, each batch meets one of them."""
         victim = victims[draws.global_seed() % len(victims)]
         was_training, logits = victim.training, Adapter(victim.eval())
         oracle = Oracle(lambda x, _: logits(x), BatchLimit(len(images)))
-        problem = Problem(Region(self.threat, images), Criterion(labels), oracle, draws.fork("attack"))
+        problem = Problem(Region(self.threat, images), criterion, oracle, draws.fork("attack"))
         with torch.no_grad():
             adversarial, _ = self.attack.run(problem).as_images(problem.region)
         victim.train(was_training)
@@ -124,7 +125,7 @@ class Classification(Recipe):
         model = trainee.classifier.train()
         halves = [images] if self.clean else []
         if self.attacks:
-            halves.append(job.attacked([model, *job.sources], images, labels, draws))
+            halves.append(job.attacked([model, *job.sources], images, Criterion(labels), draws))
         wanted = F.one_hot(labels, job.classes).to(images)
         if self.alpha:
             quantiles = draws.fork("share").uniform().cpu().numpy()
@@ -133,9 +134,59 @@ class Classification(Recipe):
             *halves, wanted = (part.roll(1, 0).lerp(part, per_row(share, part)) for part in (*halves, wanted))
         smoothing = 0.0 if self.attacks or self.alpha else 0.1
         logits, wanted = Adapter(model)(torch.cat(halves)), wanted.repeat(len(halves), 1)
-        if among := list(model.info.among or ()):  # smoothing must give no weight to a class that cannot win
-            logits, wanted = logits[:, among], wanted[:, among]
-        return F.cross_entropy(logits, wanted, label_smoothing=smoothing)
+        return F.cross_entropy(_competing(logits, model), _competing(wanted, model), label_smoothing=smoothing)
+
+
+def _competing(scores: Tensor, model: Classifier) -> Tensor:
+    """A loss must give no weight to a class that cannot win."""
+    return scores[:, list(model.info.among)] if model.info.among else scores
+
+
+@dataclass(frozen=True)
+class Disagreement(Criterion):
+    """With the logits on the clean images, which the attack is to move away from."""
+
+    clean: Tensor = field(kw_only=True)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Disagreement":
+        return replace(super().__getitem__(rows), clean=self.clean[rows])  # type: ignore[call-arg, return-value]
+
+
+def divergence(logits: Tensor, clean: Tensor) -> Tensor:
+    """Per image, KL(clean || attacked)."""
+    return F.kl_div(logits.log_softmax(1), clean.log_softmax(1), reduction="none", log_target=True).sum(1)
+
+
+@dataclass
+class Trades(Classification):
+    """Cross-entropy on the clean batch, and `beta` times how far an attack can move the model's answers from those."""
+
+    attacks: bool = True
+    beta: float = 6.0
+
+    def start(self, job: Job) -> Trainee:
+        if job.sources or not isinstance(job.attack, GradientAttack):
+            raise InputError(
+                "trades follows its own loss on the model itself. Give an attack such as pgd, and no source."
+            )
+        return super().start(job)
+
+    def loss(self, job: Job, trainee: Trainee, images: Tensor, labels: Tensor, draws: Draws) -> Tensor:
+        model = trainee.classifier
+        assert model is not None and isinstance(job.attack, GradientAttack)
+
+        def moved(logits: Tensor, criterion: Criterion) -> Tensor:
+            assert isinstance(criterion, Disagreement)
+            return divergence(_competing(logits, model), _competing(criterion.clean, model))
+
+        with torch.no_grad():
+            criterion = Disagreement(labels, clean=Adapter(model.eval())(images))
+        # The divergence has no slope at the clean image, so the attack must start beside it.
+        job = replace(job, attack=replace(job.attack, loss=moved, random_start=True))
+        both = torch.cat([images, job.attacked([model], images, criterion, draws)])
+        clean, attacked = _competing(Adapter(model.train())(both), model).chunk(2)
+        wanted = _competing(F.one_hot(labels, job.classes).to(clean), model)
+        return F.cross_entropy(clean, wanted) + self.beta * divergence(attacked, clean).mean()
 
 
 @dataclass
@@ -189,7 +240,7 @@ class Denoising(Recipe):
         assert job.model is not None
         # A seventh of the images stay clean, some get the whole budget, and the rest any share of it.
         strength = (draws.fork("strength").uniform(1, 1, 1) * 1.75 - 0.25).clamp(0, 1).to(images)
-        noisy = images.lerp(job.attacked([job.model, *job.sources], images, labels, draws), strength)
+        noisy = images.lerp(job.attacked([job.model, *job.sources], images, Criterion(labels), draws), strength)
         with torch.no_grad():
             wanted = self._guide(job.model, images)
         return F.l1_loss(self._guide(job.model, trainee.network(noisy)), wanted)
@@ -234,6 +285,12 @@ def mixup(alpha: Positive = 1.0, width: Width = 48) -> Recipe:
 def adversarial(width: Width = 48) -> Recipe:
     """Cross-entropy on attacked images (Madry et al., 2018); with sources, ensemble adversarial training."""
     return Classification(width, clean=False, attacks=True)
+
+
+@register("recipe")
+def trades(beta: Positive = 6.0, width: Width = 48) -> Recipe:
+    """Cross-entropy on clean images, plus beta times the divergence under attack (Zhang et al., 2019)."""
+    return Trades(width, beta=beta)
 
 
 @register("recipe")

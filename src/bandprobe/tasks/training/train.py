@@ -15,7 +15,7 @@ from bandprobe.core.devices import CPU
 from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.files import FORMAT, PathLike, user_path, write_arrays, write_json
 from bandprobe.core.fingerprints import fingerprint
-from bandprobe.core.folders import Folder, Identity, claimed_folder
+from bandprobe.core.folders import OUTPUTS, Folder, Identity, claimed_folder, identity_in
 from bandprobe.core.memory import reusing_memory
 from bandprobe.core.progress import log
 from bandprobe.core.randomness import seed_globals
@@ -33,13 +33,17 @@ from bandprobe.models.placement import Settling, choose_device, placed
 from bandprobe.models.subsets import check_among
 from bandprobe.networks.weights import WEIGHTS_FILE, load_tensors, save_tensors
 from bandprobe.tasks.training.cards import command, measured
+from bandprobe.tasks.training.hardening import before_and_after, check_holdout, default_holdout, split
 from bandprobe.tasks.training.loop import Schedule, fit
-from bandprobe.tasks.training.optimizers import fine_tuning, from_scratch
+from bandprobe.tasks.training.optimizers import FINE_TUNING_RATE, fine_tuning, from_scratch, hardening_rate
 from bandprobe.tasks.training.recipes import Classification, Job, Recipe, Trainee
 from bandprobe.threat.threat import Threat
 
-FINE_TUNING_RATE = 5e-4
+# Smaller batches give few images more updates, and batch norm noisier statistics.
+UPDATES_PER_EPOCH, SMALLEST_BATCH = 30, 16
 CHECKPOINT = "checkpoint.safetensors"
+_ADDED = {"average", "fourier_noise", "holdout"}  # settings that an earlier training's record lacks
+_CHANGE = ("figure", "first", "second", "difference", "interval", "p_mean", "outcome", "inconclusive")  # for the card
 
 
 def train(
@@ -56,6 +60,9 @@ def train(
     attack: Any = None,
     source: PathLike | Model | Sequence[PathLike | Model] | None = None,
     flip: bool | None = None,
+    average: bool = False,
+    fourier_noise: float = 0.0,
+    holdout: float | None = None,
     test: Any = None,
     test_threat: Threat | None = None,
     seed: int = 0,
@@ -64,13 +71,19 @@ def train(
 ) -> Path:
     """Train with a recipe and return the folder that holds the weights. The same call resumes an interrupted run.
 
+    If a model is hardened, the folder also gets the comparison of before and after, which `load_result` opens.
+
     Args:
-        recipe: `standard`, `mixup`, `adversarial`, `interpolated`, `pixelcnn` or `denoiser`, with options if wanted.
+        recipe: `standard`, `mixup`, `adversarial`, `trades`, `interpolated`, `pixelcnn` or `denoiser`, as a spec.
         data: anything that `load_data` takes.
         model: the classifier to fine-tune (a copy is trained), or for `denoiser` the one that guides it.
             Left out, a small convolutional network is trained from scratch.
         threat, attack, source: for the recipes that attack. The default threat is L-inf 8/255.
         flip: whether to mirror images at random. The default is to mirror colour images only.
+        average: keep a moving average of the weights in place of the last ones.
+        fourier_noise: add noise in a random octave of frequencies, with a root mean square of up to this.
+        holdout: the share of `data` to measure on and not train on. Left out, a fifth, and at most 1,000 images, if a
+            model is hardened with no `test` data.
         test: data to measure the finished model on, for its card. Given by name, it is read with the options of `data`.
         test_threat: the threat to measure under. The default is the one trained against.
     """
@@ -83,6 +96,11 @@ def train(
     for name, value in (("epochs", epochs), ("batch_size", batch_size), ("rate", rate)):
         if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
             raise InputError(f"{name} is {quoted(value)}. Give a number above 0.")
+    if isinstance(fourier_noise, bool) or not isinstance(fourier_noise, int | float) or not 0 <= fourier_noise <= 1:
+        raise InputError(f"fourier_noise is {quoted(fourier_noise)}. Give pixel units from 0 to 1, such as 0.1.")
+    check_holdout(holdout, test)
+    if not (classifies := isinstance(plan, Classification)) and (fourier_noise or holdout):
+        raise InputError(f"{plan.spec} trains no classifier. Leave out fourier_noise and holdout.")
     place = choose_device(device)
     sources: list[Any] = [] if source is None else list(source) if isinstance(source, list | tuple) else [source]
 
@@ -102,36 +120,49 @@ def train(
         images, classes = _labelled(images, own, plan)
         check_apart(images, out)
         tested, notes = _test_data(test, images, own, size)
+        earlier = None if overwrite else identity_in(user_path(out))
+        # A training from before the defaults went by the data's size must go on with those that it began with.
+        dated = earlier is not None and earlier["command"] == "train" and "holdout" not in earlier
+        # Only a model that keeps its classes has a "before".
+        keeps_head = own is not None and classifies and own.info.classes == classes
+        hardening = keeps_head and bool(plan.attacks or fourier_noise or test_threat)
+        if holdout is None:
+            holdout = default_holdout(len(images)) if hardening and tested is None and not dated else 0.0
+        whole = images
+        if holdout:
+            images, tested = split(whole, holdout, seed)
+            log.info("Holding out %d of the %d images, to measure on.", len(whole) - len(images), len(whole))
         shape = tuple(images.peek(1).images.shape[1:])
         recipe_attack = as_attack(plan.attack if attack is None else attack)
         job = Job(images, shape, classes, own, others, threat or Threat(8 / 255), recipe_attack, seed)
-        inputs = _identity(job) | {"images": images.content(), "code": fingerprint([code, *ingredients(recipe_attack)])}
-        files = [*images.files(), *(path for each in (own, *others) if each for path in each.info.files)]
+        inputs = _identity(job) | {"images": whole.content(), "code": fingerprint([code, *ingredients(recipe_attack)])}
+        files = [*whole.files(), *(path for each in (own, *others) if each for path in each.info.files)]
         trainee = plan.start(job)
         if (scoring := trainee.classifier or own) and scoring.info.among:
-            check_among(images.all_labels(), scoring.info.among)
+            check_among(whole.all_labels(), scoring.info.among)
         (trainee.classifier or trainee.network).to(place)
+        before = copied(own) if own and hardening and tested else None
 
         tuning = own is not None and trainee.classifier is not None
-        rate = rate or (FINE_TUNING_RATE if tuning else plan.rate)
-        # Large images get a batch that fits in memory.
-        batch_size = int(batch_size or min(plan.batch_size, max(4, 2**21 // (shape[1] * shape[2]))))
+        if not rate and tuning:
+            rate = hardening_rate(trainee.network) if plan.attacks and not dated else FINE_TUNING_RATE
+        rate = rate or plan.rate
+        batch_size = int(batch_size or _batch_size(plan, shape, None if dated else len(images)))
         schedule = Schedule(
-            float(epochs or plan.epochs), batch_size, seed, shape[0] >= 3 if flip is None else flip, plan.shift
-        )
-        settings = {"recipe": plan.spec, **asdict(schedule), "rate": rate}
+            float(epochs or plan.epochs), batch_size, seed, shape[0] >= 3 if flip is None else flip, plan.shift,
+            average, float(fourier_noise),
+        )  # fmt: skip
+        settings = {"recipe": plan.spec, **asdict(schedule), "rate": rate, "holdout": float(holdout)}
+        settings = {name: value for name, value in settings.items() if value or not dated or name not in _ADDED}
         if plan.attacks:
             settings.update(attack=spec_of(recipe_attack), **job.threat.settings())
 
         identity = {"command": "train", **settings, **inputs}
         with claimed_folder(out, identity, overwrite, files, functools.partial(_continues, identity)) as folder:
-            weights, key = folder.root / WEIGHTS_FILE, fingerprint([identity])
-            # Under `overwrite`, another run's weights stay in place until these are finished.
-            tensors, description = load_tensors(weights) if folder.earlier and weights.exists() else ({}, {})
-            if tensors and (description.get("run") == key or (folder.earlier or {})["format"] == 1):
-                trainee.network.load_state_dict(tensors)
-                trainee.network.eval()
-            else:
+            for name in OUTPUTS["compare"] if before else ():
+                folder.check_free(name)
+            key = fingerprint([identity])
+            if not _is_restored(folder, trainee, key):
                 optimizers = (fine_tuning if tuning else from_scratch)(trainee.network, rate)
                 loss = functools.partial(plan.loss, job, trainee)
                 fit(trainee.network, optimizers, loss, job.data, schedule, folder.new(CHECKPOINT))
@@ -142,19 +173,49 @@ def train(
             _save(folder, job, trainee, key, card)
             if trainee.classifier:
                 write_arrays(folder.new(TRAINING_HASHES), training_hashes(images))
-            folder.remove([CHECKPOINT])
+            folder.remove([CHECKPOINT, *OUTPUTS["compare"]])
             if tested is not None:
                 against = test_threat or (job.threat if plan.attacks else None)
-                figures = measured(folder.root, job, trainee, against, tested, place)
-                log.info("Measured: %s", ", ".join(f"{name} {value}" for name, value in figures.items()))
-                _save(folder, job, trainee, key, card | {"test": Path(tested.name).name, "measured": figures})
+                card["test"] = "held out" if holdout else Path(tested.name).name
+                card["measured"] = figures = measured(folder.root, job, trainee, against, tested, place)
+                if before and trainee.classifier:
+                    models = before, trainee.classifier
+                    change = before_and_after(models, tested, against, bool(holdout), device=place, seed=seed)
+                    change.write(folder)
+                    card["change"] = {name: change.summary[name] for name in _CHANGE}
+                    log.info(
+                        "Before and after training, %s: %s",
+                        change.summary["figure"].lower(),
+                        change.figures()[2][1].strip(),
+                    )
+                else:
+                    log.info("Measured: %s", ", ".join(f"{name} {value}" for name, value in figures.items()))
+                _save(folder, job, trainee, key, card)
     return user_path(out)
+
+
+def _batch_size(plan: Recipe, shape: tuple[int, ...], count: int | None) -> int:
+    """Few images get a batch that leaves an epoch enough updates, and large ones a batch that fits in memory."""
+    enough = plan.batch_size if count is None else max(SMALLEST_BATCH, count // UPDATES_PER_EPOCH // 8 * 8)
+    return min(plan.batch_size, enough, max(4, 2**21 // (shape[1] * shape[2])))
+
+
+def _is_restored(folder: Folder, trainee: Trainee, key: str) -> bool:
+    """Whether this run's finished weights were there. Under `overwrite`, another run's stay until replaced."""
+    weights = folder.root / WEIGHTS_FILE
+    tensors, description = load_tensors(weights) if folder.earlier and weights.exists() else ({}, {})
+    if not tensors or not (description.get("run") == key or (folder.earlier or {})["format"] == 1):
+        return False
+    trainee.network.load_state_dict(tensors)
+    trainee.network.eval()
+    return True
 
 
 def _continues(identity: Identity, earlier: Identity) -> bool:
     """Format 1 recorded less, and a training of that format is known by what it did record."""
     now = json.loads(json.dumps(identity))
-    return earlier["format"] == 1 and all(now.get(key) == value for key, value in earlier.items() if key != "format")
+    same = all(now.get(key) == value for key, value in earlier.items() if key != "format")
+    return earlier["format"] == 1 and same and not now.keys() & _ADDED
 
 
 def _private(model: PathLike | Model) -> Classifier:
