@@ -16,6 +16,7 @@ from bandprobe.attacks.campaign import Campaign
 from bandprobe.attacks.evidence import EFFORT
 from bandprobe.attacks.loop import GradientAttack
 from bandprobe.attacks.problem import Found, Oracle
+from bandprobe.attacks.score_search import ScoreSearch
 from bandprobe.attacks.square import Square
 from bandprobe.attacks.stages import STEADYING, Jitter, Momentum
 from bandprobe.attacks.steppers import Adaptive, Cosine
@@ -29,6 +30,8 @@ MAX_SWEEPS, MAX_EFFORT, BISECTIONS = 10, 16, 12
 STILL_FALLING = 0.005
 ROUGH_REACH = 0.5  # how far from the boundary a rough gradient's search may have stopped short
 STRICT_REACH = 0.15  # and one whose steps are projected into a band, which converges slowly
+# With no gradient: the queries for every image, and how near it must then have come to get more of that search.
+FIRST_QUERIES, ESTIMATE_REACH = 1000, 0.5
 BY_SCORES = "search by scores"
 MORE_EFFORT = "The attack auto(thorough) would settle it."
 
@@ -86,6 +89,10 @@ def _scores(campaign: Campaign, stage: str, rows: Tensor, effort: int) -> Found:
     return result
 
 
+def _estimates(campaign: Campaign, stage: str, rows: Tensor, effort: int) -> Found:
+    return campaign.attempt(stage, ScoreSearch(150 * effort), rows, start=campaign.found.point[rows])
+
+
 def _longer(view: Oracle | None) -> Callable[[Campaign, str, Tensor, int], Found]:
     """For a gradient that is only a rough guide: many steps with momentum, from the best point and from a fresh one."""
 
@@ -109,8 +116,9 @@ def escalate(campaign: Campaign, views: Collection[Oracle]) -> None:
         rough = [None] * (not oracle.exact) + list(views)
         challengers[:0] = [Challenger("longer steps", _longer(view), ROUGH_REACH) for view in rough]
     else:
-        challengers, patience, scores.reach, scores.effort = [scores], 2, torch.inf, 4
-        _search_blindly(campaign)
+        scores.reach, scores.effort, patience = torch.inf, 4, 2
+        challengers = [Challenger(BY_SCORES, _estimates, ESTIMATE_REACH, 8), scores]
+        campaign.attempt(BY_SCORES, ScoreSearch(FIRST_QUERIES), campaign.survivors())
 
     quiet = broken = standing = 0
     for _ in range(MAX_SWEEPS):

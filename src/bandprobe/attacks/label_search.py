@@ -5,7 +5,6 @@ From any image that wins, each round estimates the boundary's normal from which 
 and where the boundary lies (Reza et al., 2023).
 """
 
-import copy
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -19,7 +18,6 @@ from bandprobe.attacks.priors import Prior, source_gradient, transferred
 from bandprobe.attacks.problem import Found, Oracle, Problem
 from bandprobe.core.rows import choose, per_row, row_norm
 from bandprobe.models.adapter import predictions
-from bandprobe.threat.region import Region
 
 LADDER = 12  # starts of noise, each √2 times as large as the last, up to the whole pixel range
 DONORS = 4  # the nearest other images of a winning class, which are tried as starts
@@ -29,6 +27,7 @@ PROBES = 16  # in the first round. More give a better normal, and fewer rounds.
 REACH = 0.45  # of a probe, against the perturbation. A longer one smooths the boundary, and blurs it.
 NUDGE = 0.001  # how far each answer moves the probes' centre towards the boundary, against the perturbation
 MEMORY = 0.95  # the weight of earlier rounds in the normal. More averages out noise, and lags behind a curve.
+
 Start = Callable[[Problem], tuple[Tensor, Tensor]]  # a point and its radius, which is infinite for a row that has none
 
 
@@ -39,6 +38,8 @@ class Nearest:
     images: Tensor
     distance: Tensor
     queries: Tensor  # that were spent on it
+    point: Tensor  # which the region renders as that image, under the budget `radius`
+    radius: Tensor
 
 
 def nearest(problem: Problem, queries: int, source: Oracle | None = None) -> Nearest:
@@ -47,9 +48,10 @@ def nearest(problem: Problem, queries: int, source: Oracle | None = None) -> Nea
     The gradients of a `source`, a model that resembles this one, save queries.
     """
     search = _Search(problem, queries, source, problem.region.clean.new_zeros(len(problem))).run()
-    found, region = search.radius.isfinite(), problem.region
-    images = choose(found, _sized(region, search.radius.nan_to_num(posinf=0.0)).render(search.point), region.clean)
-    return Nearest(images, torch.where(found, region.norm.size(images - region.clean), torch.inf), search.spent)
+    region, radius = problem.region, search.radius.nan_to_num(posinf=0.0)
+    images = region.with_budgets(radius).render(search.point)
+    distance = region.norm.size(images - region.clean).masked_fill(search.radius.isinf(), torch.inf)
+    return Nearest(images, distance, search.spent, search.point, radius)
 
 
 @dataclass(frozen=True)
@@ -71,18 +73,12 @@ class LabelSearch:
         return Found(point, torch.where(won, -1.0, search.radius / budgets))
 
 
-def _sized(region: Region, radius: Tensor) -> Region:
-    region = copy.copy(region)
-    region.eps = per_row(radius, region.clean)
-    return region
-
-
 class _Search:
     """Holds each row's nearest win as a point and the radius that it lies within. A row stops at its `floor`."""
 
     def __init__(self, problem: Problem, queries: int, source: Oracle | None, floor: Tensor) -> None:
         clean = problem.region.clean
-        self.problem = replace(problem, region=_sized(problem.region, floor)).fork("labels")
+        self.problem = replace(problem, region=problem.region.with_budgets(floor)).fork("labels")
         self.queries, self.source, self.floor, self.prior = queries, source, floor, Prior(problem.region)
         self.point, self.normal = torch.zeros_like(clean), torch.zeros_like(clean)
         self.radius, self.spent = torch.full_like(floor, torch.inf), torch.zeros_like(floor, dtype=torch.long)
@@ -97,7 +93,7 @@ class _Search:
                 break
             part = self.problem[rows].fork("round", number)
             if self.source:
-                there = replace(part, region=_sized(part.region, self.radius[rows]), oracle=self.source)
+                there = replace(part, region=part.region.with_budgets(self.radius[rows]), oracle=self.source)
                 self._turn(part, rows, source_gradient(there, self.point[rows]), self.source_arcs)
             probes = round(PROBES * math.sqrt(number + 1))
             self.normal[rows] = MEMORY * self.normal[rows] + self._correction(part, rows, probes)
@@ -119,8 +115,8 @@ class _Search:
 
     def _attempt(self, part: Problem, rows: Tensor, point: Tensor, radius: Tensor) -> Tensor:
         """Ask about a point, brought within a radius, and keep it if it wins and is the nearest so far."""
-        radius = radius.maximum(self.floor[rows])
-        region = _sized(part.region, radius)
+        radius = (radius.floor() if part.region.norm.discrete else radius).maximum(self.floor[rows])
+        region = part.region.with_budgets(radius)
         images = region.render(point := region.project(point))
         won = self._wins(part, rows, images)
         if not region.latent:  # a latent is rendered differently under another radius
@@ -158,7 +154,7 @@ class _Search:
     def _transferred(self, share: float, part: Problem) -> tuple[Tensor, Tensor]:
         assert self.source is not None
         radius = part.region.budgets().clamp_min(share * self.widest)
-        return transferred(replace(part, region=_sized(part.region, radius), oracle=self.source)), radius
+        return transferred(replace(part, region=part.region.with_budgets(radius), oracle=self.source)), radius
 
     def _noise(self, number: int, part: Problem) -> tuple[Tensor, Tensor]:
         """Each climb of the ladder is smoother than the last, since some models give all rough noise one class."""
@@ -172,7 +168,7 @@ class _Search:
         gaps = torch.cdist(region.clean.flatten(1), others.flatten(1))
         gaps[~part.criterion.won(self.problem.criterion.labels[:, None]).T] = torch.inf
         gap, donor = gaps.kthvalue(rank + 1)
-        change = _sized(region, torch.full_like(gap, self.widest)).admit(others[donor] - region.clean)
+        change = region.widest().admit(others[donor] - region.clean)
         return change, torch.where(gap.isfinite(), region.norm.size(change), torch.inf)
 
     def _correction(self, part: Problem, rows: Tensor, count: int) -> Tensor:
@@ -181,7 +177,7 @@ class _Search:
         Weighted by the answers themselves, they would lead to the true normal as the prior blurs it.
         """
         clean, normal = part.region.clean, self.normal[rows]
-        change = _sized(part.region, self.radius[rows]).render(self.point[rows]) - clean
+        change = part.region.with_budgets(self.radius[rows]).render(self.point[rows]) - clean
         reach, balance = REACH * row_norm(change), torch.zeros_like(row_norm(change))
         sums, terms = change.new_zeros(len(rows), 3, change[0].numel()), []
         for step in range(min(count, self.queries - int(self.spent[rows].max()) - BISECTIONS)):

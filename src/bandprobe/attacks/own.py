@@ -55,6 +55,9 @@ class OwnFunction(OwnAttack):
         self.function, self.spec = function, spec
         self.uses_gradients = takes_model(function)
 
+    def for_queries(self, queries: int) -> None:
+        """Nothing tells which image one of its calls is for, or whether it holds the model itself."""
+
     def run(self, problem: Problem) -> Outcome:
         clean, criterion = problem.region.clean, problem.criterion
         classes = criterion.labels if criterion.aims is None else criterion.aims

@@ -18,9 +18,9 @@ from bandprobe.threat.region import Region
 # Lower suits robust models, and higher undefended ones.
 KNEE = 0.3
 RIM = 0.3  # the gradient's size at the image's edge, against 1 + RIM at its centre
-FLAT, GREY = 0.5, 0.5  # the shares of patches with no stripes, and with no colour
-SIDE = 0.5  # of the first patches, as a share of the image's
-LOW_FIRST = 3.0  # how strongly the first patches lean to low frequencies
+FLAT, GREY = 0.5, 0.5  # the shares of patches with no stripes, at first, and with no colour
+SIDE = 0.65  # of the first patches, as a share of the image's
+LOW, LOW_FIRST = 1.25, 3.0  # how strongly all stripes lean to low frequencies, and how much more the first ones do
 SOURCE_NOISE = 1.0  # on the source's input, in budgets per pixel. It brings out what other models share.
 
 
@@ -62,7 +62,7 @@ class Prior:
         for places, pixels, first in ((self.down, height, 3), (self.across, width, 7)):
             left, right, frequency, phase = numbers[:, first : first + 4].split(1, 1)
             offset = (places - (left + right) / 2) / half.clamp_min(0.6 / pixels)
-            frequency = frequency ** (2 + LOW_FIRST / age) * (flat > FLAT) * (self.knee / KNEE)
+            frequency = frequency ** (LOW + LOW_FIRST / age) * (flat > FLAT * age**-0.2) * (self.knee / KNEE)
             wave = torch.cos(math.pi * (frequency * pixels * places + 2 * phase))
             patch = patch * (wave * ((-(offset**2)).exp() if soft else offset.abs() < 1))
         return patch

@@ -1,5 +1,6 @@
 """What an attack is handed, what it hands back, and the row bookkeeping that all attacks share."""
 
+import copy
 import functools
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -250,6 +251,16 @@ class Attack(ABC):
     def for_transfer(self) -> "Attack":
         """What to run when another model, or none, will judge the images."""
         return self
+
+    def for_queries(self, queries: int) -> "Attack | None":
+        """What to run when the model may be asked only so often about each image. None if it must be seen into."""
+        if self.needs_gradients or (self.uses_gradients and not self.is_users()):
+            return None
+        if not hasattr(self, "queries") or self.is_users():
+            return self
+        attack = copy.copy(self)
+        object.__setattr__(attack, "queries", min(self.queries, queries))
+        return attack
 
     def for_distances(self) -> "Attack | None":
         """What finds each image's least distance in one run. With None, this attack is run at budget after budget."""

@@ -58,6 +58,8 @@ class Square(Attack):
             margin, copy = part.margin(point, step).view(len(copies), -1).min(0)
             best = copy * len(walk) + everyone if len(copies) > 1 else slice(None)
             walk.point, better = point[best], margin < walk.found.margin[walk.rows]
+            if region.band is None and isinstance(region.norm, L2):
+                proposal = point  # so that the next move spends what clipping took away
             walk.state["pattern"] = choose(better, proposal[best], walk.state["pattern"])
             walk.visit(margin)
             if not len(walk):
@@ -124,7 +126,7 @@ def _tiles(draws: Draws, like: Tensor) -> Tensor:
     return tiled / row_norm(tiled)
 
 
-def _stripes(draws: Draws, like: Tensor) -> Tensor:
+def stripes(draws: Draws, like: Tensor) -> Tensor:
     return draws.signs(like.shape[1], 1, like.shape[3]).to(like).expand_as(like)
 
 
@@ -147,4 +149,4 @@ def _blank(draws: Draws, like: Tensor) -> Tensor:
 
 
 # For each norm, the pattern to start from and how to change a window of it.
-_MOVES = {Linf: (_stripes, _flipped), L2: (_tiles, _moved), L1: (_blank, _swapped_in_l1), L0: (_blank, _swapped)}
+_MOVES = {Linf: (stripes, _flipped), L2: (_tiles, _moved), L1: (_blank, _swapped_in_l1), L0: (_blank, _swapped)}

@@ -32,6 +32,12 @@ def evaluate(
     ] = None,
     source: o.Sources = None,
     grey_box: o.GreyBox = False,
+    queries: Annotated[
+        int | None, Option(min=1, help="The attacker only asks, so often per image.", rich_help_panel="Threat")
+    ] = None,
+    labels_only: Annotated[
+        bool, Option("--labels-only", help="A query tells only the top class.", rich_help_panel="Threat")
+    ] = False,
     targets: Annotated[str | None, Option(help="data or random: a targeted run.", rich_help_panel="Threat")] = None,
     defense: o.Defenses = None,
     reject: Annotated[
@@ -86,7 +92,7 @@ def evaluate(
     gate = Gate(fail_under, fail_worst_class_under)
     if gate.is_set and (eps is None or len(threats) > 1):
         raise InputError(f"{gate.option} needs one eps. Gate each budget in a run of its own.")
-    white_box = not source and not (grey_box and (defenses or classifier))
+    white_box = not source and not queries and not (grey_box and (defenses or classifier))
     if gate.is_set and white_box and not any(each.adaptive for each in attacks):
         attacks.append(as_attack("auto"))  # any one attack may be too weak to vouch for a model
     network = model_options.load(model)
@@ -98,7 +104,8 @@ def evaluate(
         network, images, threats, attack=attacks, defense=defenses, source=source or None, targets=targets,
         adaptive=not grey_box, seed=seed, batch_size=batch_size, device=device, classifier=classifier,
         assume=assume or (), keep_mode=keep_mode, checks=checks, out=out, save_images=save_images, keep_images=False,
-        overwrite=overwrite, workers=workers, shard=shard, reject=reject, surrogate=surrogate, title=title,
+        overwrite=overwrite, workers=workers, shard=shard, reject=reject, surrogate=surrogate,
+        queries=queries, labels_only=labels_only, title=title,
     )  # fmt: skip
     finish(result, out)
     gate.apply(result.record)

@@ -26,6 +26,7 @@ class Crafted:
     cost: dict[str, int]
     findings: list[Finding]
     evidence: Evidence = field(default_factory=Counter)
+    queries: Counter[int] = field(default_factory=Counter)  # by image id, where they are counted
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ def settings_of(run: Run) -> dict[str, Any]:
         "shard_size": run.shard_size, "save_images": spec.save_images,
         "model_fingerprint": session.fingerprint(session.model(spec.model).given),
         "data_fingerprint": session.once(("identity", run.images), run.data.identity),
+        "queries": spec.queries,
         "files_fingerprint": content_of(run) if isinstance(run.data, FileData) else None,
         "batch_size": run.model.limit.size, "device": str(run.device),
     }  # fmt: skip
@@ -64,7 +65,8 @@ def command_of(run: Run, name: str, **more: Any) -> str:
         "norm": run.threat.norm, "band": run.threat.band, "strict": run.threat.strict,
         "no_strict": bool(run.threat.band) and not run.threat.strict, "surrogate": twin,
         "attack": tuple(map(typed, run.attacks)), "source": tuple(model_name(run, each) for each in spec.sources),
-        "grey_box": run.setting == "grey-box", "targets": run.targets.kind, "save_images": spec.save_images,
+        "grey_box": run.grey_box, "targets": run.targets.kind, "save_images": spec.save_images,
+        "queries": spec.queries, "labels_only": spec.labels_only,
         "shard": spec.shard, "no_checks": not spec.checks, "seed": spec.seed,
     }  # fmt: skip
     return command_line([name], options | more)

@@ -50,6 +50,7 @@ class Evaluation:
         self.clean, self.draws = batch.images.to(run.device), run.draws(batch.ids)
         self.stages, self.findings = Counter[str](), [run.findings]
         self.evidence: Evidence = Counter()
+        self.queries = Counter[int]()
         self.answers, self.leads = self._clean_answers()
         if batch.labels is not None:
             labels = batch.labels.to(run.device) + run.decisions.label_shift
@@ -98,6 +99,7 @@ class Evaluation:
     def _account(self, found: Verdicts, evidence: bool = True) -> None:
         for each in found.crafted:
             self.stages.update(each.cost)
+            self.queries.update(each.queries)
             self.evidence.update(each.evidence if evidence else {})
             self.findings.append(each.findings)
 
@@ -117,6 +119,8 @@ class Evaluation:
         for prefix, given in (("clean_", self.answers), ("", verdicts.answers)) if criterion.reject is not None else ():
             columns[f"{prefix}rejected"] = share(given.eq(criterion.reject or 0))
             columns[f"{prefix}accepted_wrong"] = share(criterion.erred(given))
+        if run.spec.queries:
+            columns["queries"] = torch.tensor([self.queries[id] for id in self.batch.ids.tolist()])
         if run.detector:
             key = run.model, run.detector, run.spec.seed, run.images, int(self.batch.ids[0]), len(self.batch)
             columns["clean_score"] = run.session.latest("scores", key, lambda: self._scores(self.clean))
@@ -228,7 +232,7 @@ class Evaluation:
         images = self.problem.region.on_grid(verdicts.images, levels)
         saved = Verdicts(images, self.judge.answers(images, self.draws), verdicts.found_by.copy())
         lost = (~worse(saved.answers, verdicts.answers, self.criterion)).nonzero()[:, 0]
-        if len(lost) and not self.run.sources:
+        if len(lost) and not self.run.sources and not self.run.spec.queries:
             # Where the grid leaves part of the budget out of reach, steps are sized for the rest.
             reach = norm.size(self.problem.region.on_grid(self.clean + threat.eps, levels) - self.clean).max()
             eps = torch.full_like(self.right, min(threat.eps, float(reach))) if norm.latent and reach > 0 else None
@@ -241,6 +245,8 @@ class Evaluation:
         return saved
 
     def _shares_images(self) -> bool:
+        if self.run.spec.queries:  # which make the images this model's own
+            return False
         return (
             self.run.spec.in_grid
             and bool(self.run.sources)

@@ -58,7 +58,8 @@ def identify(run: Run, store: Store) -> tuple[dict[str, Any], Keys]:
         "save_images": spec.save_images,
     }  # fmt: skip
     judging |= {"corruptions": str(spec.corruptions)} if spec.corruptions else {}
-    adversarial = fingerprint([source, crafting, judging if len(run.attacks) > 1 else None])
+    crafting |= {"queries": spec.queries} if spec.queries else {}
+    adversarial = fingerprint([source, crafting, judging if len(run.attacks) > 1 or spec.queries else None])
     keys = Keys(fingerprint([adversarial, judging]), adversarial, source, inputs_of(run))
     named = {
         "images or labels": images,

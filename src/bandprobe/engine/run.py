@@ -21,6 +21,7 @@ from bandprobe.core.randomness import Draws
 from bandprobe.defenses.detectors import Detector, as_detector
 from bandprobe.engine.attacker import Attacker, fused
 from bandprobe.engine.judge import Judge
+from bandprobe.engine.querying import askers, query_setting
 from bandprobe.engine.sanity import Checked, check_clean_accuracy
 from bandprobe.engine.session import Session
 from bandprobe.engine.spec import GRADIENTS, ModelSpec, RunSpec
@@ -56,9 +57,12 @@ class Run:
             "grey-box" if self.sources == [self.model.bare()] or spec.sources == (spec.model,) else "transfer"
         )
         self.setting = self.setting if self.sources else "white-box"
-        blind = bool(self.sources or spec.calibration or not spec.judged)
+        self.grey_box = self.setting == "grey-box"
+        self.setting = query_setting(spec, self.model) if spec.queries else self.setting
+        blind = bool(self.sources or spec.calibration or not spec.judged) and not spec.queries
         self.attacks = [(each.for_transfer() if blind else each).for_data(self.data) for each in attacks]
         verdict = not self.sources and (bool(spec.calibration) or any(each.adaptive for each in self.attacks))
+        verdict = spec.threats[-1].eps is None if spec.queries else verdict
         self.spec = replace(spec, threats=tuple(each.with_default(strict=verdict) for each in spec.threats))
         self.threat = self.spec.threats[-1]
         self.detector: Detector | None = None if spec.detector is None else session.part(spec.detector, as_detector)
@@ -75,7 +79,7 @@ class Run:
         self.decisions = Decisions(randomness, label_shift=self.checked.label_shift)
         # Results depend on where shards end, so neither the device nor the batch size has a say in it. Fewer images
         # per shard save progress more often, and more keep the batches of a white-box search full.
-        most = 250 if blind or spec.corruptions or self.model.pipeline.defenses else 1000
+        most = 250 if blind or spec.queries or spec.corruptions or self.model.pipeline.defenses else 1000
         fit = SHARD_VALUES // self.images.probe[0].numel()
         self.shard_size = spec.shard or min(most, fit // 8 * 8 or max(1, min(4, fit)))
 
@@ -118,6 +122,9 @@ class Run:
         self.attackers: list[Attacker]
         if finished or self.spec.corruptions:
             self.attackers = []
+        elif self.spec.queries:
+            source = self._fused(self.sources) if self.sources else None
+            self.attackers = askers(self.spec, self.attacks, self.model, source, self.setting)
         elif self.sources or self.spec.calibration:
             self.attackers = self.blind(self.attacks, self.sources or [self.model])
         else:
@@ -130,9 +137,12 @@ class Run:
 
     def blind(self, attacks: list[Attack], sources: list[TestedModel]) -> list[Attacker]:
         """Attackers whose images are judged by another model, or by none. They spend their whole budget."""
-        views = [self.views(f"source {number}", each)[0] for number, each in enumerate(sources)]
-        oracle = fused([replace(each, classify=each.guide or each.classify) for each in views], self.classes)
+        oracle = self._fused(sources)
         return [Attacker(each.for_transfer(), oracle, False) for each in attacks]
+
+    def _fused(self, sources: list[TestedModel]) -> Oracle:
+        views = [self.views(f"source {number}", each)[0] for number, each in enumerate(sources)]
+        return fused([replace(each, classify=each.guide or each.classify) for each in views], self.classes)
 
     def white_box(self, attack: Attack, role: str, model: TestedModel) -> Attacker:
         best, others = self.views(role, model)

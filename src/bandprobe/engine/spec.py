@@ -60,6 +60,8 @@ class RunSpec:
     detector: Any = None  # its scores are recorded, and with `calibration` the attacker must also get past it
     calibration: tuple[DataSpec, float] | None = None  # clean images, and the share of them to flag
     corruptions: Any = None  # a `Suite` to judge the images under, in place of any attack
+    queries: int | None = None  # the attacker only asks the model, so often per image. Sources then guide it
+    labels_only: bool = False
     seed: int = 0
     draws: int | None = None  # on how many to score a random model
     shard: int | None = None
@@ -72,13 +74,20 @@ class RunSpec:
     def __post_init__(self) -> None:
         if not self.attacks:
             raise InputError("The list of attacks is empty. Give at least one, or leave it out.")
-        for name, least in (("seed", 0), ("reject", 0), ("shard", 1)):
+        for name, least in (("seed", 0), ("reject", 0), ("shard", 1), ("queries", 1)):
             value = getattr(self, name)
             if value is None and name != "seed":
                 continue
             if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-                raise InputError(f"The {name} is {quoted(value)}. Give a whole number of {least} or more.")
+                what = "number of queries" if name == "queries" else name
+                raise InputError(f"The {what} is {quoted(value)}. Give a whole number of {least} or more.")
             object.__setattr__(self, name, int(value))
+        if self.labels_only and not self.queries:
+            raise InputError("labels_only is a limit on what queries tell. Give the number of queries too.")
+        if self.queries and len(self.threats) > 1:
+            raise InputError("Queries are spent on one budget. Give one eps, or none for each image's distance.")
+        if self.queries and self.model.surrogate:
+            raise InputError("An attacker who only asks has no twin of the model. Give the surrogate as a source.")
 
 
 def as_threats(threat: Threat | Sequence[Threat]) -> tuple[Threat, ...]:

@@ -14,6 +14,7 @@ from bandprobe.core.statistics import wilson_interval
 from bandprobe.core.version import VERSION
 from bandprobe.engine.shard import Columns, Shard
 from bandprobe.results.distances import distance_figures
+from bandprobe.results.queries import query_figures
 from bandprobe.results.summary import Summary
 from bandprobe.results.weak_spots import weak_spots
 from bandprobe.threat.threat import Threat
@@ -21,7 +22,7 @@ from bandprobe.threat.threat import Threat
 _SHOWN = (
     "id", "name", "label", "target", "clean_prediction", "prediction", "clean", "robust", "reached", "clean_rejected",
     "rejected", "clean_accepted_wrong", "accepted_wrong", "distance", "leak", "found_by", "undefended", "oblivious",
-    "saved", "saved_distance", "clean_score", "score",
+    "queries", "saved", "saved_distance", "clean_score", "score",
 )  # fmt: skip
 _REMARKS = {
     "no_labels": "The data has no labels, so the model's own predictions on the clean images stand in for them.",
@@ -46,6 +47,8 @@ def summarise(whole: Shard, threats: tuple[Threat, ...], described: dict[str, An
         ]
     if threats[-1].eps is None:
         parts["distances"] = distance_figures(columns, distinct(columns), threats[-1].norm)
+    if cap := described["settings"]["queries"]:
+        parts["queries"] = query_figures(columns, cap, None if threats[-1].eps is None else rates)
     median = parts.get("distances", {}).get("median")
     held = columns["robust"] if median is None else (columns["distance"] > median).astype(float)
     parts["weak_spots"] = weak_spots(columns, held, distinct(columns)) | {"overall": _mean(held)}

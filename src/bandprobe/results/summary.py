@@ -21,7 +21,7 @@ class Record(BaseModel):
 class Settings(Record):
     """Those that the wording depends on. The others are kept as they come."""
 
-    setting: Literal["white-box", "grey-box", "transfer"]
+    setting: Literal["white-box", "grey-box", "transfer", "scores-only", "labels-only"]
     attack: str
     includes_auto: bool
     eps: float | None  # None in a run that finds distances
@@ -104,6 +104,29 @@ class WeakSpots(Record):
     confusions: list[Confusion]
 
 
+class QueryPoint(Record):
+    queries: int
+    success_rate: float
+    robust_accuracy: float
+
+
+class Queries(Record):
+    """What the attacker asked of the model. The cap and the median are per image."""
+
+    cap: int
+    total: int
+    median: float | None = None  # of the images that fell
+    curve: list[QueryPoint] = []
+
+    @property
+    def limit(self) -> str:
+        return f"at most {self.cap:,} quer{'y' if self.cap == 1 else 'ies'} per image"
+
+    def __str__(self) -> str:
+        median = "" if self.median is None else f", and a median of {self.median:,g} on the images that fell"
+        return f"{self.total:,} in all{median}"
+
+
 class Summary(Record):
     verdict: str = ""
     title: str | None = None
@@ -123,6 +146,7 @@ class Summary(Record):
     stages: list[Stage]
     curve: list[CurvePoint] = []
     distances: Distances | None = None
+    queries: Queries | None = None
     weak_spots: WeakSpots | None = None
     leak: dict[str, float] = {}
     baselines: dict[str, Rate] = {}
@@ -184,6 +208,7 @@ class Summary(Record):
             )
         else:
             attack = f"{'targeted ' if settings.targets else ''}{settings.setting} attack ({settings.attack})"
+            attack += f" of {self.queries.limit}" if self.queries else ""
             attack = "random-noise control" if settings.attack == "noise" else attack
             threat = self.threat + ("" if settings.band else " with no band")
             sentence = f"Under a {attack} at {threat}, {figure} of {images} {outcome} ({interval})."
@@ -227,6 +252,7 @@ class Summary(Record):
             + " that the model gets right" * self.labelled
         )
         method = f"measured {settings.setting} with {settings.attack}"
+        method += f" in {self.queries.limit}" if self.queries else ""
         if not distances.attacked:
             return f"There is no distance to measure in {self.threat}, as none of the {self.images:,} images is right."
         if distances.median is None:
@@ -251,6 +277,7 @@ class Summary(Record):
         if self.every_draw:
             rows.append(("Right in every draw", percent(self.every_draw.accuracy)))
         rows += [("Success rate", percent(self.success_rate))] * (not self.distances)
+        rows += [("Queries", str(self.queries))] * bool(self.queries)
         rows += [(f"Answers when {state}", str(answers)) for state, answers in self.answers.items()]
         if self.leak:
             rows.append(("Energy outside the band", f"{self.leak['mean']:.2%}"))

@@ -33,6 +33,8 @@ def evaluate(
     attack: Any = "auto",
     defense: Any = None,
     source: Any = None,
+    queries: int | None = None,
+    labels_only: bool = False,
     targets: Any = None,
     reject: int | None = None,
     surrogate: Any = None,
@@ -63,6 +65,9 @@ def evaluate(
             each image gets the worst case. In a transfer or grey-box run, "auto" means MIM.
         defense: a spec, a defence or a function on images, or a list of them in the order in which they act.
         source: craft on this model, or on this list as one ensemble, and judge on `model` (transfer).
+        queries: the attacker sees only the model's scores, and may ask so many times about each image. A `source`
+            then guides the queries.
+        labels_only: with `queries`, the attacker is told only the top class.
         targets: a class per image, "data" or "random". Success then means reaching the target.
         reject: the output that means no answer. The attacker then wins only with a wrong answer that is accepted.
         surrogate: a differentiable twin of the model, to take gradients from too. `model` stays the judge.
@@ -89,7 +94,7 @@ def evaluate(
     spec = RunSpec(
         ModelSpec(model, {}, classifier, listed(assume), keep_mode, surrogate=twin), DataSpec(data), threats,
         listed(attack), listed(defense), tuple(ModelSpec(each, keep_mode=keep_mode) for each in listed(source)),
-        adaptive, targets, reject, seed=seed, shard=shard,
+        adaptive, targets, reject, queries=queries, labels_only=labels_only, seed=seed, shard=shard,
         checks=checks, save_images=save_images, keep_images=keep_images,
     )  # fmt: skip
     with Session(device, batch_size) as session:
