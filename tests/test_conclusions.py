@@ -97,7 +97,7 @@ def test_sweeps_are_written_out_as_specs():
     ]  # fmt: skip
 
 
-def concluded(cells, digests=None):
+def concluded(cells, digests=None, labelled=True):
     """From (defence, source, per-image outcomes or None if it is unfinished, inconclusive) for each cell."""
     entries = []
     for defense, source, robust, doubtful in cells:
@@ -108,7 +108,9 @@ def concluded(cells, digests=None):
             ids = np.arange(len(robust))
             columns = {"robust": np.array(robust, float), "clean": np.ones(len(ids)), "name": ids}
             findings = [bp.Finding("masking", "", inconclusive=True)] * doubtful
-            entry["shard"] = Shard(columns | {"digest": ids if digests is None else digests}, True, findings=findings)
+            entry["shard"] = Shard(
+                columns | {"digest": ids if digests is None else digests}, labelled, findings=findings
+            )
         entries.append(entry)
     standings = standings_of(entries, {"defense": "none"}, lambda entry: entry["shard"])
     return " ".join(conclusions(standings, {"defense": "none"}))
@@ -128,6 +130,7 @@ def test_only_a_sound_search_lets_a_defence_be_called_more_robust():
         [("d", "white-box", ALL, True)],
     ):
         assert "higher" not in concluded([NOTHING, *cells])
+    assert "no labels" in concluded([NOTHING], labelled=False)
     assert "cannot tell" in concluded([NOTHING, ("d", "white-box", ALL, False)], digests=np.arange(20) % 2)
 
 

@@ -79,7 +79,7 @@ def test_an_evaluation_exports_its_figures_its_command_and_the_papers_that_it_us
     assert listed == {key for keys in re.findall(r"\\cite\{(.*?)\}", section) for key in keys.split(",")}
     assert {"xie2019improving", "dong2019evading", "xu2018feature", "sharma2019effectiveness", "bandprobe"} <= listed
     assert "madry2018towards" not in listed
-    curve = next(out.glob("exported/*eps.pdf")).read_bytes()
+    curve = next(out.glob("exported/*budget.pdf")).read_bytes()
     assert re.search(rb"/MediaBox \[ 0 0 (\S+)", curve)[1] == b"234"
 
 
@@ -186,7 +186,7 @@ def test_a_transfer_matrix_with_one_source_has_coloured_cells():
 
 
 def test_a_control_character_in_a_name_leaves_every_chart_well_formed(tmp_path):
-    names = {"a\x01b\ufffe": trained_net(), "c\x1b": trained_net()}
+    names = {"_a\x01b\ufffe": trained_net(), "c\x1b": trained_net()}
     study = {"data": patterns(8), "eps": "4/255,8/255", "models": list(names), "sources": "c\x1b", "attacks": "fgsm"}
     bp.run(study | {"names": names}, tmp_path)
     charts = [ElementTree.fromstring(each) for each in images_in(tmp_path / "report.html")]

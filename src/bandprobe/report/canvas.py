@@ -81,6 +81,13 @@ def _letters_across(figure: Figure) -> int:
 def legend_below(figure: Figure, across: int = 5) -> None:
     """One legend for all the panels, in as many columns as fit, up to `across`."""
     handles = {line.get_label(): line for axes in figure.axes for line in axes.get_legend_handles_labels()[0]}
+    # Matplotlib leaves out a label that starts with _, though a user's name may.
+    named = (line for axes in figure.axes for line in axes.lines if not str(line.get_label()).startswith("_child"))
+    handles |= {
+        f" {line.get_label()}": line
+        for line in named
+        if str(line.get_label()).startswith("_") and line.get_label() != "_nolegend_"
+    }
     _legend(figure, list(handles.values()), list(map(str, handles)), across)
 
 

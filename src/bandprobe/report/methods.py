@@ -29,6 +29,7 @@ _BY_KIND = {
     "comparison": r"Both runs used the same images, so the tests are paired~\cite{mcnemar1947note}.",
 }
 _INTERVALS = r"The 95\% interval of a rate is Wilson's~\cite{wilson1927probable}."
+_MEDIANS = r"The 95\% interval of a median comes from order statistics, and assumes no distribution."
 _TESTS = (
     r"Each comparison is an exact sign test on the same images~\cite{mcnemar1947note}, and each $p$ is adjusted for "
     r"all the tests of its experiment by Holm's method~\cite{holm1979simple}."
@@ -82,6 +83,7 @@ def paragraphs(summary: Mapping[str, Any]) -> list[str]:
         setups = {"": setup_of([{"images": summary.get("images"), **summary["settings"]}])}
         found = [" ".join(_stated(setups[""])), prose(summary["verdict"])]
         closing = [_BY_KIND.get(summary["kind"], ""), _INTERVALS]
+    closing += [_MEDIANS] * any(setup["distances"] for setup in setups.values())
     white_box = (spec for setup in setups.values() for spec in setup["attacks"].get("white-box", ()))
     closing[:0] = [_AUTO] * any(spec.partition("(")[0] == "auto" for spec in white_box)
     versions = summary["versions"]

@@ -82,12 +82,17 @@ def _change(test: Row) -> Difference | str:
     return Difference(test["difference"], *test["interval"])
 
 
+def _subject(standing: Row, keys: list[str]) -> str:
+    name = name_of(standing, keys)
+    return name.replace("from ", "the source ", 1) if keys[0] == "source" else name
+
+
 def _baseline_name(baseline: Mapping[str, str]) -> str:
-    return name_of(dict(baseline), [key for key in LABELS if key in baseline])
+    return _subject(dict(baseline), [key for key in LABELS if key in baseline])
 
 
 def _names(standings: list[Row], keys: list[str], last: str = "and") -> str:
-    every = list(dict.fromkeys(name_of(each, keys) for each in standings))
+    every = list(dict.fromkeys(_subject(each, keys) for each in standings))
     return listing(every if len(every) <= 4 else [*every[:3], f"{len(every) - 3:,} others"], last)
 
 
@@ -108,9 +113,9 @@ def _together(subjects: list[list[Row]], keys: list[str], places: list[str], bas
     for (way, *_), own in grouped([each | {"outcome": outcome(each)} for each in single], same).items():
         if len(own) > 1 and way in ("higher", "lower"):
             theirs = own[0] | dict(baseline) | own[0]["test"]["baseline"]
-            ours = [f"{name_of(each, keys)} ({estimate_of(each).figure()}, {_p(each)})" for each in own]
+            ours = [f"{_subject(each, keys)} ({estimate_of(each).figure()}, {_p(each)})" for each in own]
             opening = " ".join(filter(None, (_name_of_rate(own).capitalize(), _at(theirs, places))))
-            base = f"{estimate_of(theirs).figure()} with {name_of(theirs, keys)}"
+            base = f"{estimate_of(theirs).figure()} with {_subject(theirs, keys)}"
             sentences.append(f"{opening} is {base}, and {way} with {listing(ours)}.")
             said |= grouped(own, keys).keys()
     rest = (tested for tested in subjects if not said & grouped(tested, keys).keys())
@@ -132,7 +137,7 @@ def _against(tested: list[Row], keys: list[str], places: list[str], baseline: Ma
         return f"in {share} settings" + f", most clearly {evidence(clearest)}" * details
 
     first, by_outcome = tested[0], grouped([each | {"outcome": outcome(each)} for each in tested], ("outcome",))
-    ours, theirs, rate = name_of(first, keys), name_of(first | dict(baseline), keys), _name_of_rate(tested)
+    ours, theirs, rate = _subject(first, keys), _subject(first | dict(baseline), keys), _name_of_rate(tested)
     decided = [way for way in ("higher", "lower") if (way,) in by_outcome]
     for way in decided:
         opening = (
@@ -170,7 +175,7 @@ def _ranked(standings: list[Row], keys: list[str], places: list[str], by_attack:
     lowest, sentences = (standings[0]["measure"] == "success") != by_attack, []
     for own in settings if len(settings) <= 2 else [max(reversed(settings), key=spread)]:
         best = (min if lowest else max)(own, key=lambda each: estimate_of(each).value)
-        names = [name_of(each, keys) for each in own if each["value"] == best["value"]]
+        names = [_subject(each, keys) for each in own if each["value"] == best["value"]]
         who = listing(names) if len(names) <= 3 else f"{len(names):,} of the {len(own):,}"
         rate, at, figure = rate_name(own), _at(best, places), estimate_of(best)
         stated = f"{figure.figure()} (95% interval {figure.span()})"
@@ -184,6 +189,8 @@ def _ranked(standings: list[Row], keys: list[str], places: list[str], by_attack:
 
 
 def _caveats(standings: list[Row], keys: list[str]) -> Iterator[str]:
+    if not all(each["labelled"] for each in standings):
+        yield "The data has no labels, so each model's own clean predictions stand in for them."
     if max(each["attacks"] for each in standings) > 1:
         yield "Each figure takes every image's worst case over the attacks that were run on it."
     if any(each["measure"] == "distance" for each in standings):

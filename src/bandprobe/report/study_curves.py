@@ -26,7 +26,6 @@ from bandprobe.report.tables import Rate
 MAX_LINES, MAX_PANELS = 12, 6  # past these a chart stops being read
 _OPTION = re.compile(r"\b(\w+)=(-?[\d.]+(?:e-?\d+)?(?:/[\d.]+)?)(?=[,)])")
 _SIZE = re.compile(r"^(low|mid|high|random|resize|blur|equal_ring)\((?=[\d.]+[,)])")
-_SHADING = "Shading is the 95% interval."
 
 
 def against_budget(standings: list[Row], baseline: Mapping[str, str]) -> Iterator[Chart]:
@@ -70,7 +69,7 @@ def against_distance(standings: list[Row], baseline: Mapping[str, str]) -> Itera
         rate = rate if {each["targets"] for each in own} == {"none"} else "right and not sent to the target"
         if len(panels) <= MAX_PANELS and len(own) <= MAX_LINES * len(panels):
             title = titled(f"{rate.capitalize()} at every budget", own, [*keys, *others])
-            yield Chart(title, "steps", {"panels": panels, "rate": rate, "norm": norm}, _note(own, crosses=False))
+            yield Chart(title, "steps", {"panels": panels, "rate": rate, "norm": norm}, _note(own, points=False))
 
 
 def against_options(rows: list[Row], standings: list[Row]) -> Iterator[Chart]:
@@ -144,10 +143,12 @@ def _clean(rows: list[Row], keys: list[str]) -> dict[str, list[tuple[float, floa
     }
 
 
-def _note(rows: list[Row], crosses: bool = True) -> str:
-    pooled = " Each image counts by its worst case over the attacks." * any(row.get("attacks", 1) > 1 for row in rows)
-    return (
-        _SHADING
-        + pooled
-        + " A cross marks a figure that is inconclusive." * (crosses and any(row["inconclusive"] for row in rows))
-    )
+def _note(rows: list[Row], points: bool = True) -> str:
+    """`points` says that each row is one point of the chart."""
+    said = {
+        "Shading is the 95% interval.": True,
+        "Each image counts by its worst case over the attacks.": any(row.get("attacks", 1) > 1 for row in rows),
+        "A cross marks a figure that is inconclusive.": points and any(row["inconclusive"] for row in rows),
+        "Infinite medians are not drawn.": points and any(row["value"] is None for row in rows),
+    }
+    return " ".join(sentence for sentence, applies in said.items() if applies)

@@ -1,6 +1,7 @@
 """Figures as text, the same for the terminal, a notebook and the page."""
 
 import html
+import re
 import textwrap
 from collections.abc import Sequence
 
@@ -22,7 +23,9 @@ def p_value(p: float) -> str:
 
 
 def listing(names: Sequence[str], last: str = "and") -> str:
-    return f" {last} ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+    """Names that hold commas of their own, outside brackets, are parted by semicolons."""
+    comma = "; " if any(", " in re.sub(r"\(.*\)", "", name) for name in names) else ", "
+    return f" {last} ".join(filter(None, (comma.join(names[:-1]), *names[-1:])))
 
 
 def text_table(sentence: str, rows: Rows, warnings: list[str]) -> str:

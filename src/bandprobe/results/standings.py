@@ -71,7 +71,8 @@ def _standing(
         **{key: cells[0][key] for key in keys}, "measure": measure,
         **measures.estimate(values, rows, measure, cells[0]["norm"]),
         "images": len(values), "clean_accuracy": float(np.mean(clean)), "attacks": len(attacks),
-        "robustness": searched and cells[0]["targets"] == "none", "inconclusive": inconclusive, "test": None,
+        "robustness": searched and cells[0]["targets"] == "none", "inconclusive": inconclusive,
+        "labelled": shards[0].labelled, "test": None,
         "content": (settings[0]["data_content"], columns["name"].tobytes()),
     }  # fmt: skip
     return standing, values, rows
