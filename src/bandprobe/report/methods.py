@@ -15,6 +15,8 @@ _ATTACKERS = {
     "white-box": "With full knowledge of the model{defences} (white-box), we ran",
     "grey-box": "On the undefended model (grey-box), we ran",
     "transfer": "On {sources}, with no access to the target (transfer), we ran",
+    "scores-only": "With at most {queries} queries per image for the model's scores{guided}, we ran",
+    "labels-only": "With at most {queries} queries per image for the model's top class{guided}, we ran",
 }
 _AUTO = (
     r"\texttt{auto} is bandprobe's adaptive search, not AutoAttack. It aims at the likeliest wrong classes"
@@ -44,14 +46,15 @@ def setup_of(runs: Sequence[Mapping[str, Any]]) -> Setup:
         flat = (each for value in values for each in (value if isinstance(value, list) else [value]))
         return list(dict.fromkeys(each for each in flat if each is not None))
 
-    attacks = {
-        setting: every("attack", "attacks", among=[run for run in runs if run.get("setting", "white-box") == setting])
-        for setting in _ATTACKERS
-    }
+    def of(setting: str) -> list[Mapping[str, Any]]:
+        return [run for run in runs if run.get("setting", "white-box") == setting]
+
+    attacks = {setting: every("attack", "attacks", among=of(setting)) for setting in _ATTACKERS}
     return {
-        **{key: runs[0].get(key) for key in ("data", "images", "image_shape", "detector", "queries")},
+        **{key: runs[0].get(key) for key in ("data", "images", "image_shape", "detector")},
+        "queries": {setting: every("queries", among=of(setting)) for setting in _ATTACKERS},
         "models": every("model", "models"), "defenses": every("defenses"), "bands": every("band"),
-        "sources": every("sources", among=[run for run in runs if run.get("setting") == "transfer"]),
+        "sources": {setting: every("sources", among=of(setting)) for setting in _ATTACKERS},
         "budgets": {
             norm: sorted(every("eps", "all_eps", among=[run for run in runs if run.get("norm") == norm]))
             for norm in every("norm")
@@ -122,7 +125,9 @@ def _stated(setup: Setup) -> Iterator[str]:
     for setting, specs in setup["attacks"].items():
         known = {
             "defences": " and its defences" * bool(setup["defenses"]),
-            "sources": _few(map(code, setup["sources"])),
+            "sources": (sources := _few(map(code, setup["sources"][setting]))),
+            "queries": _few((f"{count:,}" for count in setup["queries"][setting]), "or"),
+            "guided": f", and gradients from {sources} where it is a source" * bool(sources),
         }
         yield f"{_ATTACKERS[setting].format(**known)} {_cited(specs, 'attack')}."
     if setup["attacks"]:

@@ -98,7 +98,7 @@ def _sweeps(rows: list[Row]) -> Iterator[Chart]:
     charted = {name_of(own[0], pair): own for own in pairs.values()} if len(pairs) <= 4 else {}
     means = {
         "transfers between different models": [
-            row for row in rows if row["source"] != "white-box" and not row["own_source"]
+            row for row in rows if row["source"] not in ("white-box", "black-box") and not row["own_source"]
         ],
         "grey-box targets": [row for row in rows if row["source"] == "grey-box"],
         "white-box targets": [row for row in rows if row["source"] == "white-box"],
@@ -129,7 +129,7 @@ def _sweep_panels(rows: list[Row]) -> Iterator[dict[str, Any]]:
 
 
 def _matrices(rows: list[Row]) -> Iterator[Chart]:
-    rows = [row for row in rows if row["source"] != "white-box"]
+    rows = [row for row in rows if row["source"] not in ("white-box", "black-box")]
     sources, targets = grouped(rows, ("source",)), grouped(rows, TARGET)
     settings = grouped(rows, (*ATTACK, "band"))
     if set(sources) <= {("grey-box",)} or not 1 < len(targets) <= MAX_SIDE or len(sources) > MAX_SIDE:

@@ -1,6 +1,7 @@
 """What `run` returns: a study's results, read from its folder."""
 
 import functools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -169,7 +170,11 @@ class Study:
             baseline = self.index.get("baselines", {}).get(name) or default_baseline([e["labels"] for e in entries])
             standings = standings_of(entries, baseline, read)
             named = [
-                entry["settings"] | {"model": entry["labels"]["model"], "sources": [entry["labels"]["source"]]}
+                entry["settings"]
+                | {
+                    "model": entry["labels"]["model"],
+                    "sources": [entry["labels"]["source"]] * bool(entry["settings"]["sources"]),
+                }
                 for entry in entries
             ]
             found["grids"][name] = setup_of(named) | {"baseline": baseline, "aliases": _aliases(entries)}
@@ -293,6 +298,7 @@ def _aliases(entries: list[Entry]) -> dict[str, str]:
             "attack": settings["attack"],
         }
         for name, spec in ((labels[key], spec) for key, spec in specs.items() if spec):
+            name = re.sub(r" in [\d,]+ queries.*", "", name)
             if (stem := name.partition("(")[0]) != spec.partition("(")[0].replace(", then ", ", "):
                 found[stem] = spec if stem == name else spec.partition("(")[0]
     return found

@@ -15,7 +15,7 @@ from bandprobe.tasks.study.design import DATA_OPTIONS, Design, Grid, ModelEntry
 from bandprobe.threat.threat import Threat
 
 MAX_CELLS = 10_000
-NONE, WHITE_BOX, GREY_BOX = "none", "white-box", "grey-box"
+NONE, WHITE_BOX, GREY_BOX, BLACK_BOX = "none", "white-box", "grey-box", "black-box"
 _AXES = ("models", "defenses", "sources", "attacks", "eps", "bands", "targets", "seeds")
 # What grids of one name must agree on, for their rows to be comparable.
 _COMMON = ("data", *DATA_OPTIONS, "strict", "draws", "detector", "reject")
@@ -141,10 +141,14 @@ def _expanded(design: Design, grid: Grid, names: Names) -> Iterator[Cell]:
             "attack": " + ".join(attacks), "eps": threat.eps, "norm": threat.norm,
             "band": band if threat.band else NONE, "targets": targets, "seed": seed,
         }  # fmt: skip
+        if grid.queries:  # such an attacker has no white box
+            labels["source"] = labels["source"] if sources else BLACK_BOX
+            labels["attack"] += f" in {grid.queries:,} queries{' for labels' * grid.labels_only}"
         spec = RunSpec(
             names.model(model), data, (threat,), tuple(map(names.part, names.members(attacks))), defenses,
             tuple(map(names.model, sources)), targets=None if targets == NONE else targets, reject=grid.reject,
             detector=grid.detector and names.part(grid.detector), seed=seed, draws=grid.draws, shard=design.shard,
             checks=design.checks, keep_images=design.keep_images, in_grid=True,
+            queries=grid.queries, labels_only=grid.labels_only,
         )  # fmt: skip
         yield Cell(spec, labels)

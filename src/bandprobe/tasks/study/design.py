@@ -102,6 +102,8 @@ class Axes(_Table):
     detector: Text | None = None
     baseline: Text | dict[str, Text] | None = None
     reject: Annotated[int, Field(ge=0)] | None = None
+    queries: Whole | None = None
+    labels_only: bool = False
 
 
 class Grid(Axes):
