@@ -120,6 +120,23 @@ def test_a_budget_that_leaves_nothing_does_not_hide_a_loss():
     assert {"both_at_zero", "worse_in_part"} <= codes(change)
 
 
+@pytest.mark.parametrize("norm", ["linf", "l0"])
+def test_distances_are_compared_at_their_median_or_at_any_budget(norm, runs, tmp_path):
+    first, second = (
+        bp.evaluate(model, DATA, bp.Threat(norm=norm), attack="shortest") for model in (trained_net(), biased())
+    )
+    change, both = bp.compare(first, second, out=tmp_path), torch.cat([first.distance, second.distance])
+    eps = both[(both > 0) & both.isfinite()].median().item()
+    assert (
+        change.summary["eps"] == eps and change.summary["distances"]["lost"] == (second.distance < first.distance).sum()
+    )
+    assert change.difference == pytest.approx(second.accuracy_at(eps) - first.accuracy_at(eps)) and change.failure(1)
+    if norm == "linf":
+        assert bp.compare(first, second, eps="2/255").summary["first"] == first.accuracy_at("2/255")
+        mixed = bp.compare(runs[0], second)
+        assert mixed.difference == pytest.approx(second.accuracy_at(0.02) - runs[0].robust_accuracy)
+
+
 def test_corruptions_are_compared_on_what_both_tried(net):
     first = bp.corruptions(net, DATA, corruption=["gaussian_noise", "fog", "contrast"], severities=[1, 2, 3])
     second = bp.corruptions(biased(), DATA, corruption=["fog", "contrast"], severities=[2, 3, 4])

@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import NET, Wrapped, generator, patterns, picture, snapshot
+from helpers import NET, Wrapped, generator, linear_problem, patterns, picture, snapshot
 from PIL import Image
 from scipy import ndimage, stats
+from scipy.fft import dctn
 from simulated_device import DEVICE, SimulatedDevice, is_there
 
 import bandprobe as bp
@@ -19,7 +20,7 @@ from bandprobe.engine import workers
 
 IMAGENET = Suite.of(["all"], SEVERITIES, "imagenet")
 IMAGES = patterns(3, shape=(3, 40, 52))[0]
-FEW = {"corruption": ["gaussian_noise", "contrast"], "severities": [1, 5], "parameters": "imagenet"}
+FEW = {"corruption": ["gaussian_noise", "contrast"], "severities": [1, 5], "parameters": "imagenet", "spectrum": False}
 
 
 def corrupted(images, name, severity, suite=IMAGENET, ids=None):
@@ -141,6 +142,32 @@ def test_a_run_scores_the_model_behind_its_defence_and_leaves_it_alone(net, data
     assert result.summary["passes"]["forward"] >= 5 * len(x)
 
 
+def test_the_spectra_are_a_linear_models_closed_form_and_white_noises(tmp_path):
+    model, x, y = linear_problem(4, shape=(1, 16, 16))
+    spectrum = bp.corruptions(model, (x, y), corruption=["noise", "blur"], severities=3, out=tmp_path).summary[
+        "spectrum"
+    ]
+    slope = dctn((model[1].weight[0] - model[1].weight[1]).detach().view(16, 16).numpy(), norm="ortho")
+    margin = np.median(model(x).detach().diff().abs())
+    shells = np.maximum(*np.mgrid[:16, :16])
+    masks = [(inner <= shells) & (shells < outer) for inner, outer in [(0, 2), (2, 4), (4, 8), (8, 16)]]
+    assert spectrum["budgets"] == pytest.approx([margin / np.linalg.norm(slope[mask]) for mask in masks], rel=0.03)
+    noise = spectrum["corruptions"][0]
+    assert noise["rms"] == pytest.approx([0.08] * 4, rel=0.3)
+    assert noise["push"] == pytest.approx(0.08 * np.linalg.norm(slope) / margin, rel=0.1)
+    assert "corruptions'</h2>" in (tmp_path / "report.html").read_text()
+
+
+def test_a_model_with_no_gradient_keeps_its_accuracies(net, data):
+    def opaque(images):
+        return (images.detach().flatten(1).numpy() @ weights).astype(np.float32)
+
+    weights = np.linalg.lstsq(data[0].flatten(1).numpy(), np.eye(4)[data[1]], rcond=None)[0]
+    result = bp.corruptions(opaque, data, corruption="fog")
+    assert result.clean_accuracy == 1 and result.summary["spectrum"] is None
+    assert "no_spectrum" in [each.code for each in result.findings]
+
+
 def test_an_image_meets_the_same_noise_in_any_order_batch_or_stream(net):
     x, y = patterns(40)
     wanted = bp.corruptions(net, (x, y), **FEW).columns["correct"]
@@ -177,11 +204,23 @@ def test_it_resumes_refuses_another_run_and_loads(net, data, tmp_path, monkeypat
 
 
 def test_the_command_its_page_and_its_workers(net, folder, tmp_path, cli):
-    words = "--model", NET, "--data", folder, "--corruption", "noise", "--severities", "2,4", "--shard", 12
+    words = (
+        "--model",
+        NET,
+        "--data",
+        folder,
+        "--corruption",
+        "noise",
+        "--severities",
+        "2,4",
+        "--shard",
+        12,
+        "--no-spectrum",
+    )
     status, output, _ = cli("corruptions", *words, "--workers", 2, "--out", tmp_path / "run")
     table = pd.read_csv(tmp_path / "run/per_image.csv")
     assert status == 0 and f"{table['robust'].mean():.1%}" in output
-    here = bp.corruptions(net, folder, corruption="noise", severities=[2, 4], shard=12)
+    here = bp.corruptions(net, folder, corruption="noise", severities=[2, 4], shard=12, spectrum=False)
     assert table["impulse_noise_4"].tolist() == here.per_image()["impulse_noise_4"]
     assert "--corruption noise --severities 2,4" in json.loads((tmp_path / "run/summary.json").read_text())["command"]
     assert cli("report", tmp_path / "run", "--save", "csv")[0] == 0 and any((tmp_path / "run/exported").iterdir())

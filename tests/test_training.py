@@ -238,7 +238,7 @@ def test_fourier_noise_fills_one_octave_and_is_measured_under_corruptions(net, t
     [
         ("standard", {"holdout": 1}, "below 1"), ("standard", {"holdout": 0.1, "test": DATA}, "Leave out one"),
         ("standard", {"fourier_noise": 8}, "from 0 to 1"), ("pixelcnn", {"fourier_noise": 0.1}, "no classifier"),
-        ("trades", {"attack": "square"}, "such as pgd"),
+        ("trades", {"attack": "square"}, "such as pgd"), ("adversarial", {"threat": bp.Threat()}, "with a budget"),
     ],
 )  # fmt: skip
 def test_bad_options_are_refused_before_anything_is_written(recipe, options, message, tmp_path):

@@ -25,6 +25,9 @@ def corruptions(
     parameters: Annotated[
         str | None, Option(help="imagenet or cifar. Left out, cifar up to 64 pixels.", rich_help_panel=_PANEL)
     ] = None,
+    spectrum: Annotated[
+        bool, Option(help="Also find the model's weak frequencies, on a few images.", rich_help_panel=_PANEL)
+    ] = True,
     defense: o.Defenses = None,
     reject: o.Reject = None,
     *,
@@ -55,6 +58,6 @@ def corruptions(
     result = bp.corruptions(
         network, images, corruption=names, severities=levels, parameters=parameters, defense=defenses, reject=reject,
         seed=seed, batch_size=batch_size, device=device, assume=assume or (), keep_mode=keep_mode, checks=checks,
-        out=out, overwrite=overwrite, workers=workers, shard=shard,
+        out=out, overwrite=overwrite, workers=workers, shard=shard, spectrum=spectrum,
     )  # fmt: skip
     finish(result, out)

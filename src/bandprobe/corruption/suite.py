@@ -94,9 +94,12 @@ class Suite:
     names: tuple[str, ...]
     severities: tuple[int, ...]
     parameters: str | None  # None goes by the images' size
+    spectrum: bool = True  # whether to measure the model's too
 
     @classmethod
-    def of(cls, names: Iterable[Any], severities: Iterable[Any], parameters: str | None) -> "Suite":
+    def of(
+        cls, names: Iterable[Any], severities: Iterable[Any], parameters: str | None, spectrum: bool = True
+    ) -> "Suite":
         """`names` may hold groups too. The order and any repeats make no difference."""
         known, chosen = GROUPS | {name: [name] for name in CORRUPTIONS}, set[str]()
         for name in names:
@@ -111,7 +114,7 @@ class Suite:
         if parameters not in (None, *PARAMETERS):
             raise InputError(f"There are no parameters {quoted(parameters)}. {suggest(str(parameters), PARAMETERS)}")
         in_order = tuple(name for name in CORRUPTIONS if name in chosen)
-        return cls(in_order, tuple(each for each in SEVERITIES if each in severities), parameters)
+        return cls(in_order, tuple(each for each in SEVERITIES if each in severities), parameters, bool(spectrum))
 
     def __len__(self) -> int:
         """How many corrupted copies it makes of each image."""

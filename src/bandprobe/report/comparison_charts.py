@@ -5,15 +5,18 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from bandprobe.report.canvas import COLOURS, as_percentages, legend_below
+from bandprobe.report.lengths import axis_unit
 
 MARKED_POINTS = 20  # a curve with more is drawn as a bare line
 _SIDES = (("First", COLOURS[4]), ("Second", COLOURS[0]))
 
 
 def curves(figure: Figure, run: dict[str, Any]) -> None:
-    in_levels = run["axis"] == "eps" and run["runs"][0]["settings"]["norm"] == "linf"
-    label = "Severity (0 is clean)" if run["axis"] == "severity" else "Budget (eps)" + ", in 255ths" * in_levels
-    axes, scale = figure.add_subplot(xlabel=label, ylabel="Accuracy"), 255 if in_levels else 1
+    scale, label = 1.0, "Severity (0 is clean)"
+    if run["axis"] == "eps":
+        scale, unit = axis_unit(run["runs"][0]["settings"]["norm"])
+        label = f"Budget ({unit})"
+    axes = figure.add_subplot(xlabel=label, ylabel="Accuracy")
     for (name, colour), curve in zip(_SIDES, run["curves"], strict=True):
         marker = "o" if len(curve["x"]) <= MARKED_POINTS else ""
         axes.plot([scale * x for x in curve["x"]], curve["accuracy"], label=name, color=colour, marker=marker)

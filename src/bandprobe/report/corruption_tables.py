@@ -24,6 +24,19 @@ def accuracies(run: dict[str, Any]) -> Table:
     )
 
 
+def pushes(spectrum: dict[str, Any]) -> Table:
+    def row(each: dict[str, Any]) -> list[Any]:
+        energy = np.square(each["rms"]) * spectrum["coefficients"] / sum(spectrum["coefficients"])
+        highest = f"{energy[-1] / energy.sum():.0%}" if energy.any() else ""
+        return [each["name"], f"{255 * energy.sum() ** 0.5:.1f}", highest, f"{each['push']:.2f}", percent(each["accuracy"])]
+
+    return Table(
+        f"The corruptions' spectra at severity {spectrum['severity']}",
+        ["Corruption", "Size, grey levels", "Energy in the top octave", "Push", "Accuracy"],
+        list(map(row, sorted(spectrum["corruptions"], key=lambda each: -each["push"]))),
+    )
+
+
 def pictures(run: dict[str, Any], gallery: dict[str, np.ndarray]) -> list[dict[str, Any]]:
     return [
         {"name": each["name"], **panels(gallery["clean"], image.astype(np.float32), energy)}

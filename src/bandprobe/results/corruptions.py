@@ -14,6 +14,8 @@ from bandprobe.report.wording import Rows, percent, span
 from bandprobe.results.figures import common, findings_of, short
 from bandprobe.results.stored import Saveable, write_report
 
+FEWEST_RANKED = 5  # corruptions, below which a rank correlation says nothing
+
 
 @dataclass(repr=False)
 class Corruptions(Saveable):
@@ -91,9 +93,33 @@ def summarise_corruptions(whole: Shard, described: dict[str, Any]) -> dict[str, 
         "kind": "corruptions", "images": len(columns["id"]), "labelled": whole.labelled,
         "clean_accuracy": clean["accuracy"], "corrupted_accuracy": overall["accuracy"], "interval": overall["interval"],
         "corruptions": entries, "severities": by_severity(columns["correct"]), **described,
-        **common(whole, findings_of(whole)),
+        "spectrum": _spectrum(whole.gallery, entries, settings), **common(whole, findings_of(whole)),
     }  # fmt: skip
     return {"verdict": _sentence(summary), **summary}
+
+
+def _spectrum(gallery: Columns, entries: list[dict[str, Any]], settings: dict[str, Any]) -> dict[str, Any] | None:
+    """The model's budget in each ring, each corruption's energy there, and how well the two explain the harm."""
+    from scipy.stats import spearmanr
+
+    distance = gallery.get("ring_distance", np.zeros((1, 1)))
+    if not (right := distance.min(0) > 0).any():
+        return None
+    budgets, energies = np.median(distance[:, right], 1).astype(float), gallery["ring_energy"].astype(float)
+    # Were the model linear, noise of this energy per coefficient would move an image by so many of its margins.
+    pushes, place = np.sqrt(energies @ budgets**-2), settings["severities"].index(int(gallery["severity"][0]))
+    accuracies = [each["severities"][place]["accuracy"] for each in entries]
+    varied = len(entries) >= FEWEST_RANKED and np.ptp(pushes) > 0 and np.ptp(accuracies) > 0
+    return {
+        "images": int(right.sum()), "severity": settings["severities"][place],
+        "budgets": [each if np.isfinite(each) else None for each in budgets.tolist()],
+        "coefficients": gallery["ring_size"].tolist(),
+        "correlation": -float(spearmanr(pushes, accuracies).statistic) if varied else None,
+        "corruptions": [
+            {"name": each["name"], "accuracy": accuracy, "push": float(push), "rms": np.sqrt(energy).tolist()}
+            for each, accuracy, push, energy in zip(entries, accuracies, pushes, energies, strict=True)
+        ],
+    }  # fmt: skip
 
 
 def _sentence(summary: dict[str, Any]) -> str:

@@ -9,9 +9,10 @@ import numpy as np
 from bandprobe.core.errors import InputError
 from bandprobe.core.findings import Finding
 from bandprobe.core.specs import show_pixels
+from bandprobe.report.lengths import show_length
 from bandprobe.results.stored import Saveable
 from bandprobe.results.summary import Summary
-from bandprobe.threat.threat import Threat
+from bandprobe.threat.threat import NORMS, Threat
 
 CURVE_POINTS = 120
 Scores = list[np.ndarray]  # from 0 to 1 for each image, in the first run and in the second
@@ -41,7 +42,7 @@ class Side:
 
     def at(self, eps: float) -> np.ndarray:
         if self.budgets is None:
-            return (self["distance"] > np.float32(eps)).astype(np.float32)
+            return (self["distance"].astype(np.float64) > eps * (1 + 1e-6)).astype(np.float32)
         return self["curve"][:, int(np.abs(np.subtract(self.budgets, eps)).argmin())]
 
 
@@ -96,11 +97,13 @@ def _attacks(sides: list[Side], asked: float | None) -> Measure:
         text = "One run searched for distances and the other within a budget, so the searches were not the same."
         findings.append(Finding("unlike_runs", text))
     norm, band, _, strict = threats[0]
-    condition = f"at {Threat(eps, norm)}" + (f" in {'strict ' * strict}band {band}" if band else "")
     distances = None if any(side.budgets for side in sides) else [side["distance"] for side in sides]
+    at_median = distances is not None and asked is None
+    size = f"{NORMS[norm].title} {show_length(eps, norm)}" if at_median else Threat(eps, norm)
+    condition = f"at {size}" + (f" in {'strict ' * strict}band {band}" if band else "")
     return Measure(
         next((each.figure_name for each in records if not each.is_robustness), records[0].figure_name),
-        condition + (", the median distance in the two runs," if distances and asked is None else ""),
+        condition + (", the median distance in the two runs," if at_median else ""),
         [side.at(eps) for side in sides],
         {f"At eps {show_pixels(each)}": [side.at(each) for side in sides] for each in others},
         "eps", [_curve(side, _reach(sides, eps)) for side in sides], findings, eps, distances,
@@ -120,7 +123,7 @@ def _budgets(sides: list[Side], asked: float | None) -> tuple[float, list[float]
             return asked, []
         # Both runs have the same say in it, which keeps the test fair, and it is where the most images tell.
         found = _found(sides)
-        return (float(f"{np.median(found):.3g}") if len(found) else 0.0), []
+        return (float(np.quantile(found, 0.5, method="lower")) if len(found) else 0.0), []
     shared = [eps for eps in known[0] if any(math.isclose(eps, each, rel_tol=1e-6) for each in known[-1])]
     wanted = [eps for eps in shared if asked is None or math.isclose(eps, asked, rel_tol=1e-4)]
     if not wanted:

@@ -27,6 +27,7 @@ def corruptions(
     corruption: str | Sequence[str] = "common",
     severities: int | Sequence[int] = SEVERITIES,
     parameters: str | None = None,
+    spectrum: bool = True,
     defense: Any = None,
     reject: int | None = None,
     seed: int = 0,
@@ -48,10 +49,11 @@ def corruptions(
         severities: some of 1 to 5.
         parameters: "imagenet" or "cifar", for those of ImageNet-C or CIFAR-10-C. Left out, CIFAR-10-C's for images of
             up to 64 pixels.
+        spectrum: False leaves out the model's own spectrum, which attacks a few images in each octave of frequencies.
         reject: the output that means no answer, which is never correct. The rest is as in `evaluate`.
     """
     levels = severities if isinstance(severities, range) else listed(severities)
-    suite = Suite.of(listed(corruption), levels, parameters)
+    suite = Suite.of(listed(corruption), levels, parameters, spectrum)
     spec = RunSpec(
         ModelSpec(model, assume=listed(assume), keep_mode=keep_mode), DataSpec(data), (Threat(0),), ("noise",),
         listed(defense), reject=reject, corruptions=suite, seed=seed, shard=shard, checks=checks,
@@ -62,7 +64,12 @@ def corruptions(
             settings = {key: value for key, value in settings_of(run).items() if key not in _IDLE}
             settings |= {"corruptions": list(suite.names), "severities": list(suite.severities)}
             settings["parameters"] = suite.parameters_for(run.images.probe)
-            flags = {"corruption": listed(corruption), "severities": list(suite.severities), "parameters": parameters}
+            flags: dict[str, Any] = {
+                "corruption": listed(corruption),
+                "severities": list(suite.severities),
+                "parameters": parameters,
+            }
+            flags["no_spectrum"] = not spectrum
             command = command_of(run, "corruptions", **dict.fromkeys(_IDLE), **flags)
             summary = summarise_corruptions(whole, {"settings": settings, "command": command})
             result = Corruptions(summary, whole.columns | _label_names(run, whole.columns["label"]), whole.gallery)

@@ -98,6 +98,8 @@ def train(
             raise InputError(f"{name} is {quoted(value)}. Give a number above 0.")
     if isinstance(fourier_noise, bool) or not isinstance(fourier_noise, int | float) or not 0 <= fourier_noise <= 1:
         raise InputError(f"fourier_noise is {quoted(fourier_noise)}. Give pixel units from 0 to 1, such as 0.1.")
+    if any(each is not None and getattr(each, "eps", None) is None for each in (threat, test_threat)):
+        raise InputError("Training needs a threat with a budget. Give one such as Threat(eps=8/255).")
     check_holdout(holdout, test)
     if not (classifies := isinstance(plan, Classification)) and (fourier_noise or holdout):
         raise InputError(f"{plan.spec} trains no classifier. Leave out fourier_noise and holdout.")
