@@ -154,7 +154,7 @@ def test_the_spectra_are_a_linear_models_closed_form_and_white_noises(tmp_path):
     assert spectrum["budgets"] == pytest.approx([margin / np.linalg.norm(slope[mask]) for mask in masks], rel=0.03)
     noise = spectrum["corruptions"][0]
     assert noise["rms"] == pytest.approx([0.08] * 4, rel=0.3)
-    assert noise["push"] == pytest.approx(0.08 * np.linalg.norm(slope) / margin, rel=0.1)
+    assert noise["sensitivity"] == pytest.approx(1, rel=0.05)
     assert "corruptions'</h2>" in (tmp_path / "report.html").read_text()
 
 

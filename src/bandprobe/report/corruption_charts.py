@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from bandprobe.report.canvas import as_percentages, panels
+from bandprobe.report.canvas import TEXT, as_percentages, panels
 
 
 def by_severity(figure: Figure, run: dict[str, Any]) -> None:
@@ -29,7 +29,9 @@ def spectra(figure: Figure, spectrum: dict[str, Any]) -> None:
     above, below = figure.subplots(2, sharex=True, height_ratios=[8, len(rows) + 1])
     above.plot(rings, [each or np.nan for each in spectrum["budgets"]], marker="o")
     for ring in (ring for ring in rings if spectrum["budgets"][ring] is None):
-        above.text(ring, 0.5, "not fooled", rotation=90, ha="center", va="center", transform=above.get_xaxis_transform())
+        above.text(
+            ring, 0.5, "not fooled", rotation=90, ha="center", va="center", transform=above.get_xaxis_transform()
+        )
     above.set_ylim(bottom=0)
     above.set_ylabel("L2 budget\nthat fools it")
     edges = [str(Fraction(1, 2**halvings)) for halvings in reversed(rings)]
@@ -37,4 +39,5 @@ def spectra(figure: Figure, spectrum: dict[str, Any]) -> None:
     cells = below.imshow(levels, cmap="Oranges", norm=LogNorm(0.3, 300), aspect="auto", interpolation="nearest")
     below.set_yticks(range(len(rows)), [f"{each['name']} ({each['accuracy']:.0%})" for each in rows])
     below.set(xticks=rings, xticklabels=edges, xlabel="Up to this share of the top frequency")
+    below.tick_params("x", labelrotation=0 if figure.get_figwidth() >= TEXT else 90)
     figure.colorbar(cells, ax=below, label="Grey levels", ticks=[1, 10, 100], format="%g")

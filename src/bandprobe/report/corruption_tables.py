@@ -24,16 +24,22 @@ def accuracies(run: dict[str, Any]) -> Table:
     )
 
 
-def pushes(spectrum: dict[str, Any]) -> Table:
+def sensitivities(spectrum: dict[str, Any]) -> Table:
     def row(each: dict[str, Any]) -> list[Any]:
         energy = np.square(each["rms"]) * spectrum["coefficients"] / sum(spectrum["coefficients"])
         highest = f"{energy[-1] / energy.sum():.0%}" if energy.any() else ""
-        return [each["name"], f"{255 * energy.sum() ** 0.5:.1f}", highest, f"{each['push']:.2f}", percent(each["accuracy"])]
+        return [
+            each["name"],
+            f"{255 * energy.sum() ** 0.5:.1f}",
+            highest,
+            f"{each['sensitivity']:.2f}",
+            percent(each["accuracy"]),
+        ]
 
     return Table(
         f"The corruptions' spectra at severity {spectrum['severity']}",
-        ["Corruption", "Size, grey levels", "Energy in the top octave", "Push", "Accuracy"],
-        list(map(row, sorted(spectrum["corruptions"], key=lambda each: -each["push"]))),
+        ["Corruption", "Size, grey levels", "Energy in the top octave", "Sensitivity", "Accuracy"],
+        list(map(row, sorted(spectrum["corruptions"], key=lambda each: -each["sensitivity"]))),
     )
 
 

@@ -106,18 +106,20 @@ def _spectrum(gallery: Columns, entries: list[dict[str, Any]], settings: dict[st
     if not (right := distance.min(0) > 0).any():
         return None
     budgets, energies = np.median(distance[:, right], 1).astype(float), gallery["ring_energy"].astype(float)
-    # Were the model linear, noise of this energy per coefficient would move an image by so many of its margins.
-    pushes, place = np.sqrt(energies @ budgets**-2), settings["severities"].index(int(gallery["severity"][0]))
+    # Were the model linear, random noise would move its margin in proportion to the root of `energies @ budgets**-2`.
+    sizes, place = gallery["ring_size"], settings["severities"].index(int(gallery["severity"][0]))
+    as_white = energies @ sizes / sizes.sum() * (budgets**-2).sum()
+    sensitivities = np.sqrt(energies @ budgets**-2 / np.maximum(as_white, 1e-30))
     accuracies = [each["severities"][place]["accuracy"] for each in entries]
-    varied = len(entries) >= FEWEST_RANKED and np.ptp(pushes) > 0 and np.ptp(accuracies) > 0
+    varied = len(entries) >= FEWEST_RANKED and np.ptp(sensitivities) > 0 and np.ptp(accuracies) > 0
     return {
         "images": int(right.sum()), "severity": settings["severities"][place],
         "budgets": [each if np.isfinite(each) else None for each in budgets.tolist()],
-        "coefficients": gallery["ring_size"].tolist(),
-        "correlation": -float(spearmanr(pushes, accuracies).statistic) if varied else None,
+        "coefficients": sizes.tolist(),
+        "correlation": -float(spearmanr(sensitivities, accuracies).statistic) if varied else None,
         "corruptions": [
-            {"name": each["name"], "accuracy": accuracy, "push": float(push), "rms": np.sqrt(energy).tolist()}
-            for each, accuracy, push, energy in zip(entries, accuracies, pushes, energies, strict=True)
+            {"name": each["name"], "accuracy": accuracy, "sensitivity": float(gain), "rms": np.sqrt(energy).tolist()}
+            for each, accuracy, gain, energy in zip(entries, accuracies, sensitivities, energies, strict=True)
         ],
     }  # fmt: skip
 
