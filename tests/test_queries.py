@@ -11,8 +11,10 @@ from test_label_search import by_labels
 
 import bandprobe as bp
 from bandprobe.attacks.criterion import Criterion
+from bandprobe.attacks.differences import Differences
 from bandprobe.attacks.gradient_filter import GradientFilter
 from bandprobe.attacks.priors import Prior
+from bandprobe.attacks.problem import Walk
 from bandprobe.attacks.square import Square
 from bandprobe.threat.region import Region
 
@@ -215,3 +217,15 @@ def test_l2_square_spends_what_clipping_takes_away():
 
     Square(300, 0.1).search(dataclasses.replace(problem, oracle=dataclasses.replace(problem.oracle, classify=watched)))
     assert sizes[0] < 0.8 and sum(sizes[-20:]) / 20 > 0.95
+
+
+def test_differences_give_a_linear_models_gradient():
+    model, x, y = linear_problem(3, shape=(1, 23, 23))
+    x[:, :, 0] = 1
+    problem, _ = by_labels(model, x, Criterion(y), THREAT)
+    problem = dataclasses.replace(problem, oracle=dataclasses.replace(problem.oracle, classify=lambda x, _: model(x)))
+    walk = Walk(problem, torch.zeros_like(x))
+    wanted = problem.probe(walk.point, bp.build("margin"))
+    standing = wanted.margin > 0
+    torch.testing.assert_close(Differences(529)(None, walk, ()).gradient[standing], wanted.gradient[standing])
+    assert standing.any()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bandprobe.attacks import losses
 from bandprobe.attacks.campaign import Campaign
+from bandprobe.attacks.differences import Differences
 from bandprobe.attacks.evidence import EFFORT
 from bandprobe.attacks.loop import GradientAttack
 from bandprobe.attacks.problem import Found, Oracle
@@ -30,8 +31,9 @@ MAX_SWEEPS, MAX_EFFORT, BISECTIONS = 10, 16, 12
 STILL_FALLING = 0.005
 ROUGH_REACH = 0.5  # how far from the boundary a rough gradient's search may have stopped short
 STRICT_REACH = 0.15  # and one whose steps are projected into a band, which converges slowly
-# With no gradient: the queries for every image, and how near it must then have come to get more of that search.
-FIRST_QUERIES, ESTIMATE_REACH = 1000, 0.5
+# With no gradient: the queries for every image, and how near it must then have come to get more.
+FIRST_QUERIES, ESTIMATE_REACH = 1000, 0.25
+MEASURABLE = 4096  # pixel values, each of which costs a query per step
 BY_SCORES = "search by scores"
 MORE_EFFORT = "The attack auto(thorough) would settle it."
 
@@ -90,7 +92,11 @@ def _scores(campaign: Campaign, stage: str, rows: Tensor, effort: int) -> Found:
 
 
 def _estimates(campaign: Campaign, stage: str, rows: Tensor, effort: int) -> Found:
-    return campaign.attempt(stage, ScoreSearch(150 * effort), rows, start=campaign.found.point[rows])
+    """For a small image, a few steps on its whole gradient get further than as many queries of any search."""
+    start = campaign.found.point[rows]
+    if (values := start[0].numel()) > MEASURABLE:
+        return campaign.attempt(stage, ScoreSearch(150 * effort), rows, start=start)
+    return campaign.attempt(stage, GradientAttack(4, Cosine(12 / effort), (Differences(values),)), rows, start=start)
 
 
 def _longer(view: Oracle | None) -> Callable[[Campaign, str, Tensor, int], Found]:

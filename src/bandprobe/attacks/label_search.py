@@ -26,6 +26,7 @@ FIRST_BISECTIONS, BISECTIONS = 8, 5
 PROBES = 16  # in the first round. More give a better normal, and fewer rounds.
 REACH = 0.45  # of a probe, against the perturbation. A longer one smooths the boundary, and blurs it.
 NUDGE = 0.001  # how far each answer moves the probes' centre towards the boundary, against the perturbation
+SMOOTH_FIRST = 8.0  # how much smoother than the prior the first probes are. That gains early, and costs a little later.
 MEMORY = 0.95  # the weight of earlier rounds in the normal. More averages out noise, and lags behind a curve.
 
 Start = Callable[[Problem], tuple[Tensor, Tensor]]  # a point and its radius, which is infinite for a row that has none
@@ -157,10 +158,10 @@ class _Search:
         return transferred(replace(part, region=part.region.with_budgets(radius), oracle=self.source)), radius
 
     def _noise(self, number: int, part: Problem) -> tuple[Tensor, Tensor]:
-        """Each climb of the ladder is smoother than the last, since some models give all rough noise one class."""
+        """Each climb of the ladder has another smoothness, since a model may give all noise of a kind one class."""
         climb, rung = divmod(number, LADDER)
         radius = part.region.budgets().clamp_min(self.widest * math.sqrt(2) ** (rung + 1 - LADDER))
-        noise = self.prior.noise(part.draws.fork("start", number), 2 + 4 * (climb % 8))
+        noise = self.prior.noise(part.draws.fork("start", number), (6, 12, 30, 1)[climb % 4])
         return part.region.steepest(part.region.pull_back(noise)) * per_row(radius, noise), radius
 
     def _donor(self, rank: int, part: Problem) -> tuple[Tensor, Tensor]:
@@ -179,9 +180,11 @@ class _Search:
         clean, normal = part.region.clean, self.normal[rows]
         change = part.region.with_budgets(self.radius[rows]).render(self.point[rows]) - clean
         reach, balance = REACH * row_norm(change), torch.zeros_like(row_norm(change))
+        # The few low frequencies of a small image are soon exhausted.
+        smoothness = 1 + SMOOTH_FIRST * (PROBES / count) ** 2 * math.exp(-8 * count / change[0].numel())
         sums, terms = change.new_zeros(len(rows), 3, change[0].numel()), []
         for step in range(min(count, self.queries - int(self.spent[rows].max()) - BISECTIONS)):
-            probe = self.prior.noise(part.draws.fork("probe", step))
+            probe = self.prior.noise(part.draws.fork("probe", step), smoothness)
             images = torch.addcmul(clean, change, 1 - NUDGE * balance).addcmul_(probe, reach).clamp_(0, 1)
             side = 2 * self._wins(part, rows, images).to(change) - 1
             balance += per_row(side, change)
