@@ -29,15 +29,19 @@ def edgy(count, shape=SHAPE):
     return (3 * x.double() - 1).clamp(0, 1), y
 
 
-def check_budget(crafted, x, threat):
+def check_budget(crafted, x, threat, may_give_up=False):
     sizes = size_of(crafted - x, threat.norm)
     assert crafted.shape == x.shape and crafted.min() >= 0 and crafted.max() <= 1
-    assert sizes.max() <= threat.eps * (1 + 1e-9) and sizes.max() > threat.eps / 20
+    assert sizes.max() <= threat.eps * (1 + 1e-9) and (may_give_up or sizes.max() > threat.eps / 20)
 
 
 @pytest.mark.parametrize("attack", ATTACKS)
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 1.0), ("l1", 6.0), ("l0", 5)])
 def test_every_attack_holds_the_budget_in_every_band(attack, norm, eps):
+    if norm == "l0" and "fab" in attack:
+        with pytest.raises(bp.InputError, match="Use fmn"):
+            bp.evaluate(trained_net(), patterns(4), bp.Threat(eps, norm), attack=attack)
+        return
     shape = (2, 7, 10)
     net, (x, y) = trained_net(shape=shape).double(), edgy(4, shape)
     for number, band in enumerate(
@@ -45,7 +49,8 @@ def test_every_attack_holds_the_budget_in_every_band(attack, norm, eps):
     ):
         threat = bp.Threat(eps, norm, band, strict=number % 2 == 1 and attack != "auto")
         result = bp.evaluate(net, (x, y), threat, attack=attack, targets="random" if number % 3 == 2 else None)
-        check_budget(result.adversarial, x, threat)
+        # An attack that looks for a distance returns the clean image if it finds none.
+        check_budget(result.adversarial, x, threat, may_give_up=bp.build(attack).own_budget and number > 0)
         assert torch.equal(result.robust.bool(), (net(result.adversarial).argmax(1) == y) & (net(x).argmax(1) == y))
         assert not threat.strict or result.leak.max() < 1e-3
 
