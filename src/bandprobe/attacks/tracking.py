@@ -130,9 +130,8 @@ class _Follower:
     def _by_labels(self, walk: Walk, rows: Tensor) -> Tensor:
         """The gradient is another model's, so only the judge can tell which way the budget must go, and not how far."""
         region, state = walk.problem.region, walk.state
-        won = self.wins.test(
-            rows, region.project(walk.point.clone()) if region.strict else walk.point, region.budgets()
-        )
+        # In a strict band the point may still leak, so it cannot count as a win yet.
+        won = (self.wins.ask if region.strict else self.wins.test)(rows, walk.point, region.budgets())
         stride = state.get("stride", torch.full_like(region.budgets(), FIRST_STRIDE))
         state["stride"] = stride = torch.where(state.get("won", won) != won, stride.sqrt(), stride)
         state["won"] = won

@@ -79,6 +79,11 @@ class Wins:
 
     def test(self, rows: Tensor, point: Tensor, budgets: Tensor) -> Tensor:
         """Ask the real model about these points, and record those that win."""
+        won = self.ask(rows, point, budgets)
+        self.record(rows[won], point[won], budgets[won])
+        return won
+
+    def ask(self, rows: Tensor, point: Tensor, budgets: Tensor) -> Tensor:
         part, self.asked = self.part(rows, budgets), self.asked + 1
         judge, images = part.judge or part.oracle, part.region.render(point)
         count = (DRAWS_OF_AVERAGE if part.oracle.averages else DRAWS) if judge.random else 1
@@ -86,9 +91,7 @@ class Wins:
         for draw in range(count):
             logits = judge.logits(images, part.draws.fork("test", self.asked, draw))
             votes += part.criterion.margin(logits) < -ROUNDING * logits.nan_to_num(0.0, 0.0, 0.0).abs().amax(1)
-        won = votes > count / 2
-        self.record(rows[won], point[won], budgets[won])
-        return won
+        return votes > count / 2
 
     def along_rays(self, rows: Tensor, point: Tensor, budgets: Tensor, step: float, tolerance: float) -> None:
         """Scale each point to where it crosses the boundary, which is thought to be within a share `step` of it."""

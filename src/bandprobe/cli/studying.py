@@ -16,11 +16,15 @@ def profile(
     model: Annotated[list[str], Option(help=f"{o.MODEL_FORMS} Repeat to overlay.", rich_help_panel="Model")],
     data: o.DataName,
     out: o.Out,
-    eps: Annotated[
-        str | None, Option(help="The budget. Left out, one that tells the bands apart.", rich_help_panel="Threat")
-    ] = None,
+    eps: Annotated[str | None, Option(help="Asks for a sweep at this budget.", rich_help_panel="Threat")] = None,
     norm: o.Norm = "linf",
-    steps: Annotated[int, Option(min=1, help="Of the attack in each band.", rich_help_panel="Threat")] = 10,
+    sweep: Annotated[
+        bool,
+        Option("--sweep", help="Success against band size, and maps, in place of rings.", rich_help_panel="Threat"),
+    ] = False,
+    steps: Annotated[
+        int | None, Option(min=1, help="Of the attack in each band: 6, or 10 in a sweep.", rich_help_panel="Threat")
+    ] = None,
     source: o.Sources = None,
     grey_box: o.GreyBox = False,
     defense: Annotated[
@@ -30,7 +34,7 @@ def profile(
     model_options: o.ModelOptions,
     data_options: o.DataOptions,
     limit: Annotated[
-        int | None, Option(min=1, help="256 small or 48 large images if left out.", rich_help_panel="Data")
+        int | None, Option(min=1, help="128 small or 32 large images if left out.", rich_help_panel="Data")
     ] = None,
     checks: o.Checks = True,
     seed: o.Seed = 0,
@@ -45,7 +49,7 @@ def profile(
     described = model_options.given()
     result = bp.profile(
         {name: {"model": name, **described} for name in model}, data, eps=eps, norm=norm, defenses=defense or (),
-        source=source or None, adaptive=not grey_box, steps=steps, limit=limit, **data_options.given(),
+        source=source or None, adaptive=not grey_box, sweep=sweep, steps=steps, limit=limit, **data_options.given(),
         seed=seed, checks=checks, batch_size=batch_size, device=device, workers=workers, out=out, overwrite=overwrite,
     )  # fmt: skip
     finish(result, out)

@@ -25,11 +25,18 @@ def distances(problem: Problem, verdicts: Verdicts) -> Tensor:
 def nearest_wins(judge: Judge, attackers: list[Attacker], problem: Problem) -> Verdicts:
     """The smallest win of any attacker for each image, or the clean image."""
     problem = judge.watching(replace(problem, region=problem.region.widest()))
-    first, *others = (_confirmed(judge, each, problem) for each in attackers)
+    first, *others = (_confirmed(judge, each, problem) for given in attackers for each in _by_view(given))
     for found in others:
         everyone = torch.arange(len(problem), device=found.images.device)
         first.take(everyone, found, distances(problem, found) < distances(problem, first))
     return first
+
+
+def _by_view(attacker: Attacker) -> list[Attacker]:
+    """An attack that runs only once does so on each view of the model."""
+    if not (attacker.attack.own_budget and attacker.attack.uses_gradients):
+        return [attacker]
+    return [replace(attacker, oracle=each, views={}) for each in (attacker.oracle, *attacker.views.values())]
 
 
 def _confirmed(judge: Judge, attacker: Attacker, problem: Problem) -> Verdicts:

@@ -7,7 +7,7 @@ import numpy as np
 
 
 def _rounded(value: float) -> str:
-    return np.format_float_positional(value, 3 if value < 1000 else 0, False, value >= 1000, "-")
+    return np.format_float_positional(float(f"{value:.3g}"), trim="-")
 
 
 def show_length(size: float | None, norm: str) -> str:

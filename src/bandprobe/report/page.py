@@ -117,12 +117,14 @@ class _Parts:
                 self.for_paper[stem] = Drawing(caption, files["pdf"], inches, inches > canvas.COLUMN)
         return _Source(functools.partial(canvas.for_page, draw, values))
 
-    def table(self, table: Table, section: str = "", name: str = "", minor: bool = False) -> Table:
-        """In a paper, a `minor` table goes to the appendix."""
+    def table(
+        self, table: Table, section: str = "", name: str = "", minor: bool = False, numbers_only: bool = False
+    ) -> Table:
+        """In a paper, a `minor` table goes to the appendix. One of `numbers_only` is a chart's, and only for a CSV."""
         stem = self._stem(f"{section} {name or table.title}")
         if "csv" in self.formats:
             write_table(self._path(stem, "csv"), table.columns())
-        if "tex" in self.formats:
+        if "tex" in self.formats and not numbers_only:
             write_atomically(self._path(stem, "tex"), str(latex_tables.layout(table)))
             self.for_paper[stem] = table
             self.minor.update([stem] * minor)

@@ -43,6 +43,21 @@ def visibility_table(summary: Summary) -> Table:
     return Table("Visibility", ["Band", "PSNR (dB)", "SSIM"], rows)
 
 
+def heat_table(summary: Summary) -> Table:
+    rows = [
+        [each["name"], down, across, error]
+        for each in summary["subjects"]
+        for down, errors in zip(each["heat_map"]["frequencies"][0], each["heat_map"]["errors"], strict=True)
+        for across, error in zip(each["heat_map"]["frequencies"][1], errors, strict=True)
+    ]
+    return Table("Sensitivity to single frequencies", ["Model", "Down", "Across", "Error rate"], rows)
+
+
+def gradient_table(subjects: list[Summary]) -> Table:
+    rows = [[each["name"], *point] for each in subjects for point in zip(*each["gradient_spectrum"], strict=True)]
+    return Table("Spectrum of the input gradient", ["Model", "Cycles per pixel", "Energy"], rows)
+
+
 def profile_text(summary: Summary) -> str:
     lines = [f"Attack success at {summary['threat']}, {summary['settings']['setting']}, by band and size n."]
     for subject in summary["subjects"]:

@@ -13,18 +13,15 @@ from bandprobe.core.errors import InputError
 from bandprobe.core.files import FORMAT, PathLike, write_arrays, write_json
 from bandprobe.core.fingerprints import fingerprint
 from bandprobe.core.folders import claimed_folder
-from bandprobe.core.progress import log
 from bandprobe.core.registry import spec_of
-from bandprobe.core.specs import show_pixels
 from bandprobe.data.ranges import Range
 from bandprobe.engine.execute import check_workers
 from bandprobe.engine.session import Session
 from bandprobe.engine.store import Store
 from bandprobe.models.classifier import info_of
-from bandprobe.report.profile_tables import profile_text
 from bandprobe.results.stored import write_report
-from bandprobe.tasks.profiling.conclusion import conclusion
-from bandprobe.tasks.profiling.survey import FAMILIES, Survey, sizes_for
+from bandprobe.tasks.profiling.rings import Rings
+from bandprobe.tasks.profiling.sweep import Sweep
 from bandprobe.tasks.study.cells import GREY_BOX, NONE, WHITE_BOX, Names, cells_of
 from bandprobe.tasks.study.design import read_design
 from bandprobe.tasks.study.run import Plan, set_up
@@ -37,13 +34,14 @@ MAX_SUBJECTS = 12
 class Profile:
     summary: dict[str, Any]  # what summary.json holds
     gallery: dict[str, np.ndarray]
+    text: str
 
     @property
     def verdict(self) -> str:
         return str(self.summary["verdict"])
 
     def __repr__(self) -> str:
-        return profile_text(self.summary)
+        return self.text
 
 
 def profile(
@@ -55,7 +53,8 @@ def profile(
     defenses: Any = (),
     source: Any = None,
     adaptive: bool = True,
-    steps: int = 10,
+    sweep: bool = False,
+    steps: int | None = None,
     size: int | None = None,
     limit: int | None = None,
     first_label: int | None = None,
@@ -69,14 +68,16 @@ def profile(
     out: PathLike | None = None,
     overwrite: bool = False,
 ) -> Profile:
-    """Find the frequencies at which a model gives way.
+    """Find the frequencies at which a model gives way: the budget that it takes to fool it in each ring of them.
 
     Args:
         model: a model, or several to overlay as a list or a dict by name.
-        eps: left out, the smallest doubling of a small budget at which an attack with no band fools 3 images in 4.
+        eps: asks for a sweep at this budget.
+        sweep: measure attack success against the size of bands in place of the rings, with maps of sensitivity and
+            visibility. With no `eps`, at the smallest budget at which an attack with no band fools 3 images in 4.
         defenses: each is overlaid on the bare model. A list inside the list is a chain.
-        steps: of the attack in each band.
-        limit: how many images to use. The default is 256 small ones or 48 large ones.
+        steps: of the attack in each band. The default is 6, or 10 in a sweep.
+        limit: how many images to use. The default is 128 small or 32 large ones, and in a sweep 256 or 48.
         out: write the report here. The same call resumes. The rest is as in `evaluate`.
     """
     names: dict[str, Any] = {}
@@ -92,20 +93,17 @@ def profile(
     }  # fmt: skip
     design, _ = read_design(study, {})
     check_workers(workers)
+    Threat(eps, norm, "low(1)")  # refuses a norm that can have no band
     with ExitStack() as stack:
         store = Store(stack.enter_context(TemporaryDirectory()) if out is None else out, overwrite)
         session, shared = stack.enter_context(Session(device, batch_size)), Names(design.names)
         unchecked = design.model_copy(update={"checks": False})
         shape = set_up(cells_of(unchecked, shared)[0], design, session).images.probe.shape[-2:]
-        design = design.model_copy(update={"limit": limit or (256 if shape.numel() <= 64**2 else 48)})
-        cells, sizes = cells_of(design, shared), sizes_for(shape)
-        survey = Survey(cells, [set_up(cell, design, session) for cell in cells])
-        budget = Threat(survey.telling_budget(steps) if eps is None else eps, norm)
-        attack = survey.attack(budget, steps)
-        bands = [NONE, *(f"{family}({n})" for family in FAMILIES for n in sizes)]
-        design = design.model_copy(update={"eps": [budget.eps], "attacks": [[attack]], "bands": bands})
-        log.info("Profiling at eps %s, on %d images.", show_pixels(budget.eps or 0), survey.images)
-        plan = Plan.of(design, session, store, shared)
+        kind: type[Sweep | Rings] = Sweep if sweep or eps is not None else Rings
+        design = design.model_copy(update={"limit": limit or kind.IMAGES[shape.numel() > 64**2]})
+        cells = cells_of(design, shared)
+        survey = kind(cells, [set_up(cell, design, session) for cell in cells], setting, steps or kind.STEPS, eps)
+        plan = Plan.of(design.model_copy(update=survey.grid()), session, store, shared)
         identity = {
             "command": "profile",
             "models, data or settings": fingerprint(each.keys.rows for each in plan.tasks),
@@ -115,25 +113,25 @@ def profile(
             before = session.passes.copy()
             for failure in results.failures:
                 raise InputError(f"The attack on {failure['model']} failed: {failure['failure']}")
-            outcomes, subjects = survey.subjects(results, budget, sizes)
-            visible, gallery = survey.visibility(results, budget, attack, sizes)
-            settings = {"images": survey.images, "setting": setting, "sources": sources, "attack": attack}
-            settings |= {**budget.settings(), "seed": seed}
-            named = dict.fromkeys(entry["settings"]["model"] for entry in results.entries)
-            mapping = session.passes - before
+            figures, gallery = survey.figures(results)
+            named, data, further = (
+                dict.fromkeys(entry["settings"]["model"] for entry in results.entries),
+                survey.runs[0].data,
+                session.passes - before,
+            )
+            settings = {"models": list(named), "data": data.name, "images": data.count, "setting": setting}
+            settings |= {"sources": sources, "attack": survey.attack, **survey.threat.settings(), "seed": seed}
             summary = {
-                "verdict": conclusion(outcomes, setting), "format": FORMAT, "kind": "profile", "threat": str(budget),
-                "images": survey.images, "sizes": sizes, "subjects": subjects, "visibility": visible,
-                **{key: results.summary[key] for key in ("findings", "warnings", "versions")},
-                "passes": {kind: count + mapping[kind] for kind, count in results.summary["passes"].items()},
-                "settings": {"models": list(named), "data": survey.runs[0].data.name, **settings},
+                **figures, "format": FORMAT, "kind": "profile", "threat": str(survey.threat), "images": data.count,
+                **{key: results.summary[key] for key in ("findings", "warnings", "versions")}, "settings": settings,
+                "passes": {kind: count + further[kind] for kind, count in results.summary["passes"].items()},
             }  # fmt: skip
             if out is not None:
                 results.write_tables(folder)
                 write_arrays(folder.new("gallery.npz"), gallery)
                 write_json(folder.new("summary.json"), summary)
-                write_report(folder)
-    return Profile(summary, gallery)
+                write_report(folder, ["csv"])
+    return Profile(summary, gallery, survey.text(summary))
 
 
 def _named(things: Any, names: dict[str, Any]) -> list[Any]:

@@ -1,0 +1,140 @@
+"""The robustness spectrum: each image's distance in each ring of frequencies, and what paired tests make of it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bandprobe.core.statistics import median_interval, paired_test
+from bandprobe.report.lengths import show_length
+
+RINGS = 8
+LEVEL = 0.05
+SAME = 1.25  # two budgets count as the same if the whole interval of their ratio lies within this factor
+HEADLINE = 180  # letters, which fit two lines of the page and of a terminal
+_NEVER = 1e30  # stands for an infinite distance, so that ratios stay numbers
+
+
+def ring_count(height: int, width: int) -> int:
+    return min(RINGS, height * width)
+
+
+def edges(rings: int) -> list[float]:
+    """In shares of the highest frequency. The rings hold equally many coefficients, so the outer ones are thin."""
+    return [math.sqrt(number / rings) for number in range(rings + 1)]
+
+
+def zones(rings: int) -> np.ndarray:
+    middles = np.sqrt((np.arange(rings) + 0.5) / rings)
+    return np.where(np.arange(rings) == 0, "low", np.where(middles < 0.7, "middle", "high"))
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """Of one model, perhaps behind a defence. `distance` is (rings, images), and `free` the same with no band."""
+
+    name: str
+    model: str
+    defense: str | None
+    right: np.ndarray
+    distance: np.ndarray
+    free: np.ndarray
+
+    def figures(self) -> dict[str, Any]:
+        """Medians with their intervals. JSON has no infinity, so None stands for it."""
+
+        def median(values: np.ndarray) -> list[float | None]:
+            found = median_interval(values[self.right]) if self.right.any() else (0.0, 0.0, 0.0)
+            return [each if math.isfinite(each) else None for each in found]
+
+        rings = list(map(median, self.distance))
+        return {"name": self.name, "right": int(self.right.sum()), "no_band": median(self.free), "rings": rings}
+
+
+def _ratio(first: np.ndarray, second: np.ndarray) -> dict[str, Any]:
+    """Of the first budget to the second, as the median over rows and then over images, with the sign test."""
+    ratios = np.median(first.astype(float).clip(1e-30, _NEVER) / second.astype(float).clip(1e-30, _NEVER), 0)
+    median, lower, upper = median_interval(ratios)
+    p = paired_test(np.log(ratios), 0 * ratios).p
+    return {"ratio": median, "interval": [lower, min(upper, _NEVER)], "p": p, "images": len(ratios)}
+
+
+def _times(ratio: float) -> str:
+    return (
+        f"{ratio:,.0f} times" if ratio >= 10 else f"{ratio:.2g} times" if abs(ratio - 1) > 0.1 else f"{ratio:.2f} times"
+    )
+
+
+def weakness(spectrum: Spectrum, name: str, norm: str) -> str:
+    """Its weakest ring, if that can be told from the strongest one of another zone."""
+    if not spectrum.right.any():
+        return f"{name} gets no image right to begin with."
+    distance = spectrum.distance[:, spectrum.right]
+    medians, zone = np.median(distance, 1), zones(len(distance))
+    if not np.isfinite(medians).any():
+        return f"No single ring of frequencies fools {name} on most images."
+    weakest = int(medians.argmin())
+    strongest = int(np.where(zone == zone[weakest], -1, medians).argmax())
+    test, budget = _ratio(distance[[strongest]], distance[[weakest]]), show_length(medians[weakest], norm)
+    if test["p"] >= LEVEL / max(1, math.comb(len(distance), 2)):  # so many pairs could have been picked
+        unclear = f"These {test['images']:,} images show no frequencies at which {name} is clearly weaker"
+        return f"{unclear}: the least budget is {budget}."
+    others = "do not fool it" if test["ratio"] > 1e6 else f"take up to {_times(test['ratio'])} as much"
+    found = f"{name} gives way most at {zone[weakest]} frequencies, at a budget of {budget}"
+    return f"{found}; {zone[strongest]} ones {others}."
+
+
+def comparisons(spectra: list[Spectrum]) -> list[dict[str, Any]]:
+    """Each defence against its bare model, and each further model against the first, on images that both get right."""
+    bare, found = {each.model: each for each in spectra if each.defense is None}, []
+    for spectrum in spectra[1:]:
+        baseline = bare[spectrum.model] if spectrum.defense else spectra[0]
+        both, zone = spectrum.right & baseline.right, zones(len(spectrum.distance))
+        tests = {
+            name: _ratio(*(each.distance[zone == name][:, both] for each in (spectrum, baseline)))
+            for name in ("low", "middle", "high") if both.any() and name in zone
+        }  # fmt: skip
+        found.append({"name": spectrum.name, "against": baseline.name, "defense": spectrum.defense, "zones": tests})
+    return found
+
+
+def contrast(comparison: dict[str, Any], name: str, against: str) -> str:
+    def amount(test: dict[str, Any]) -> str:
+        lower, upper = test["interval"]
+        if lower >= 1 / SAME and upper <= SAME:
+            return "the same"
+        if test["p"] >= LEVEL / 2:  # two zones are spoken of
+            return "not clearly more or less than"
+        return (
+            "far more than"
+            if test["ratio"] > 1e6
+            else "far less than"
+            if test["ratio"] < 1e-6
+            else _times(test["ratio"])
+        )
+
+    if not (tests := comparison["zones"]):
+        return f"{name} and {against} get no image right in common."
+    high, low = amount(tests.get("high", tests["low"])), amount(tests["low"])
+    subject, other = (name, against)
+    if comparison["defense"]:
+        subject, other = f"Behind {comparison['defense']}, {against}", "the bare model"
+    budget = f"the same budget as {other}" if high == "the same" else f"{high} the budget of {other}"
+    rest = f"{low} as much" if low.endswith("times") else low.removesuffix(" than")
+    return f"{subject} needs {budget} at high frequencies, and {rest} at low ones."
+
+
+def conclusions(spectra: list[Spectrum], compared: list[dict[str, Any]], norm: str) -> tuple[str, list[str]]:
+    """The headline, and every sentence. With several subjects, the headline is the first comparison."""
+
+    def sentences(letters: int) -> list[str]:
+        def short(name: str) -> str:
+            return name if len(name) <= letters else f"…{name[1 - letters :]}"
+
+        cut = [each | {"defense": each["defense"] and short(each["defense"])} for each in compared]
+        found = [contrast(each, short(each["name"]), short(each["against"])) for each in cut]
+        return [*found, *(weakness(each, short(each.name), norm) for each in spectra)]
+
+    headlines = (sentences(letters)[0] for letters in range(HEADLINE, 0, -4))
+    return next(each for each in headlines if len(each) <= HEADLINE), sentences(10_000)
