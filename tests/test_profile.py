@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from helpers import NET, generator
@@ -32,7 +33,7 @@ def shells():
     ("kept", "words"), [(shells() < 3, "low"), (shells() == SIDE - 1, "high")], ids=["low", "high"]
 )
 def test_it_finds_the_frequencies_that_a_model_looks_at(kept, words):
-    found = bp.profile(*tuned_to(kept), steps=3)
+    found = bp.profile(*tuned_to(kept), sweep=True, steps=3)
     assert f"gives way most at {words} frequencies" in found.verdict
     (subject,) = found.summary["subjects"]
     assert 0.75 <= subject["no_band"][0] <= 1
@@ -41,6 +42,30 @@ def test_it_finds_the_frequencies_that_a_model_looks_at(kept, words):
     errors = np.array(subject["heat_map"]["errors"])
     centre, rim = errors[7:10, 7:10].mean(), errors[[1, -2]].mean()
     assert (centre > rim + 0.1) if words == "low" else (rim > centre + 0.1)
+
+
+@pytest.mark.parametrize(("ring", "words"), [(1, "low"), (3, "middle"), (7, "high")])
+def test_the_spectrum_dips_at_the_one_ring_that_a_model_reads(ring, words):
+    model, (x, y) = tuned_to(bp.build(f"equal_ring({ring}, 8)").mask(SIDE, SIDE).numpy())
+    found = bp.profile(model, (x[:24], y[:24]), norm="l2")
+    (subject,) = found.summary["subjects"]
+    budgets = np.array([np.inf if each[0] is None else each[0] for each in subject["rings"]])
+    wanted = np.median((model(x[:24]).abs() / model[1].weight.norm()).detach())
+    assert budgets[ring - 1] == pytest.approx(wanted, rel=0.03) and (np.delete(budgets, ring - 1) > 10 * wanted).all()
+    assert f"gives way most at {words} frequencies" in found.verdict
+    kept = [subject["filtering"][key][place][0] for key, place in (("low_pass", 3), ("high_pass", 4))]
+    assert (kept[0] == 1) == (ring == 1) and (kept[1] == 1) == (ring == 7)
+
+
+def test_models_are_compared_on_the_same_images(tmp_path):
+    """The second model's weights are a third of the first's at high frequencies, where the images have nothing."""
+    whole, (x, _) = tuned_to(np.ones((SIDE, SIDE)))
+    smooth, x = tuned_to(np.where(shells() < 8, 1, 1 / 3))[0], bp.build("low(8)")(x[:24])
+    found = bp.profile({"A": whole, "B" * 200: smooth}, (x, (whole(x)[:, 0] > 0).long()), norm="l2", out=tmp_path)
+    assert found.verdict.endswith("B needs 3 times the budget of A at high frequencies, and the same at low ones.")
+    assert len(found.verdict) <= 180
+    exported = pandas.read_csv(next(tmp_path.glob("exported/*robustness-spectrum.csv")))
+    assert exported["A"][0] == pytest.approx(found.summary["subjects"][0]["rings"][0][0], abs=1e-6)
 
 
 def test_a_low_pass_defence_removes_high_attacks_and_does_nothing_against_low_ones():

@@ -9,7 +9,7 @@ from torch import Tensor
 from bandprobe.attacks import losses
 from bandprobe.attacks.loop import GradientAttack
 from bandprobe.attacks.problem import Attack, Outcome, Probe, Problem, Walk
-from bandprobe.attacks.tracking import steepest_slope
+from bandprobe.attacks.tracking import OVERSHOOT, steepest_slope
 from bandprobe.attacks.wins import Wins
 from bandprobe.core.errors import InputError
 from bandprobe.core.registry import Count, Fraction, Positive, register
@@ -58,7 +58,7 @@ class FastMinimumNorm(Attack):
                     higher.maximum(budget + 1).floor(),
                     reach.ceil(),
                 )
-            budget = torch.where(won, lower.minimum(best), torch.where(best.isfinite(), higher, size + reach))
+            budget = torch.where(won, lower.minimum(best), torch.where(best.isfinite(), higher, (size + reach) * OVERSHOOT))
             region = region.with_budgets(budget.nan_to_num(0.0).clamp(0, region.diameter()))
             walk.problem = replace(walk.problem, region=region)
             return region.project(walk.point + probe.gradient * (length / row_norm(probe.gradient)))
