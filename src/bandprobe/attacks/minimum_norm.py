@@ -58,7 +58,9 @@ class FastMinimumNorm(Attack):
                     higher.maximum(budget + 1).floor(),
                     reach.ceil(),
                 )
-            budget = torch.where(won, lower.minimum(best), torch.where(best.isfinite(), higher, (size + reach) * OVERSHOOT))
+            budget = torch.where(
+                won, lower.minimum(best), torch.where(best.isfinite(), higher, (size + reach) * OVERSHOOT)
+            )
             region = region.with_budgets(budget.nan_to_num(0.0).clamp(0, region.diameter()))
             walk.problem = replace(walk.problem, region=region)
             return region.project(walk.point + probe.gradient * (length / row_norm(probe.gradient)))

@@ -34,7 +34,14 @@ def curve(figure: Figure, record: Any) -> None:
         axes.set_xlim(0, end)
         if median := record.distances.median:
             axes.axvline(factor * median, color=COLOURS[1], linestyle=":")
-            axes.annotate(f" median {record.length(median)}", (factor * median, 1), color=COLOURS[1], va="top")
+            axes.annotate(
+                f"median {record.length(median)}",
+                (factor * median, 1),
+                (4, -2),
+                textcoords="offset points",
+                color=COLOURS[1],
+                va="top",
+            )
     else:
         axes.errorbar(budgets, accuracy, np.abs([accuracy - lower, upper - accuracy]), fmt="o--", capsize=3)
     as_percentages(axes)

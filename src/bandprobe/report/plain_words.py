@@ -37,8 +37,8 @@ def findings(record: Any) -> list[str]:
         found.append(record.imbalance())
     elif spots and (worst := spots.classes[0]).interval[1] < spots.overall:
         found.append(
-            f"The weakest class is {worst.name}: {_of_100(worst.accuracy)} in 100 of its images hold, against "
-            f"{_of_100(spots.overall)} over all classes."
+            f"The weakest class is {worst.name}: {worst.accuracy:.0%} of its {worst.images:,} images hold, against "
+            f"{spots.overall:.0%} over all classes."
         )
     if record.inconclusive:
         found.append("The attack could not show that it had done its worst, so the model may be far weaker than this.")
