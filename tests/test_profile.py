@@ -68,6 +68,13 @@ def test_models_are_compared_on_the_same_images(tmp_path):
     assert exported["A"][0] == pytest.approx(found.summary["subjects"][0]["rings"][0][0], abs=1e-6)
 
 
+def test_a_defence_changes_the_spectrum_only_where_it_acts():
+    model, (x, _) = tuned_to(np.ones((SIDE, SIDE)))
+    x = bp.build("low(8)")(x[:24])
+    found = bp.profile(model, (x, (model(x)[:, 0] > 0).long()), defenses="lowpass(8)", adaptive=False, norm="l2")
+    assert "needs far more than the budget of the bare model at high frequencies, and the same at low" in found.verdict
+
+
 def test_a_low_pass_defence_removes_high_attacks_and_does_nothing_against_low_ones():
     model, (x, _) = tuned_to(np.ones((SIDE, SIDE)))
     x = bp.build("lowpass(12)")(x)

@@ -11,6 +11,7 @@ from bandprobe.attacks.bisection import MAX_ROUNDS, Brackets, attempt
 from bandprobe.attacks.campaign import FEW_LEFT, Campaign
 from bandprobe.attacks.halving import PAIR_VALUES
 from bandprobe.attacks.label_search import nearest
+from bandprobe.attacks.losses import Loss, log_odds
 from bandprobe.attacks.problem import Attack, Oracle, Outcome, Problem
 from bandprobe.attacks.tracking import Run, Tracks, rival_tracks, settle, untargeted_tracks
 from bandprobe.attacks.wins import Wins
@@ -54,13 +55,16 @@ class ShortSearch(Attack):
     def estimate(self) -> int:
         return 2 * self.steps + 6
 
+    def shared_loss(self) -> Loss:
+        return log_odds
+
     def run(self, problem: Problem) -> Outcome:
         wins = Wins(problem, self.blind)
         with wins.charging(self.spec):
-            tracks = untargeted_tracks(wins, wins.everyone(), oracle := _for_steps(problem.oracle))
+            tracks = untargeted_tracks(replace(problem, oracle=(oracle := _for_steps(problem.oracle))))
             momentum = 0.3 if oracle.exact and not self.blind else 0.7
             Run(self.steps, 1.0, momentum, admm_steps=3).advance(wins, tracks, oracle)
-            settle(wins, tracks, 0.1 if self.blind else 0.02, 0.05 if self.blind else 0.02)
+            settle(wins, tracks, 0.1 if self.blind else 0.03, 0.1 if self.blind else 0.03)
         return wins.outcome()
 
 

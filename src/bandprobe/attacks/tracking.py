@@ -221,11 +221,15 @@ def rival_tracks(wins: Wins, rows: Tensor, oracle: Oracle, count: int) -> Tracks
     return Tracks.joined(oracle.limit.map(of_batch, len(rows)))
 
 
-def untargeted_tracks(wins: Wins, rows: Tensor, oracle: Oracle) -> Tracks:
+def untargeted_tracks(problem: Problem) -> Tracks:
     """One track for each image, against all classes at once."""
-    problem = replace(wins.problem[rows], oracle=oracle)
-    probe = problem.probe(torch.zeros_like(problem.region.clean), losses.log_odds)
-    return Tracks(rows, None, *linear_start(problem.region, probe.gradient / oracle.draws, probe.margin))
+    region = problem.region
+    if probe := problem.at_clean:
+        probe = probe._replace(gradient=region.pull_back(probe.gradient))
+    else:
+        probe = problem.probe(torch.zeros_like(region.clean), losses.log_odds)
+    rows = torch.arange(len(problem), device=region.clean.device)
+    return Tracks(rows, None, *linear_start(region, probe.gradient / problem.oracle.draws, probe.margin))
 
 
 def settle(wins: Wins, tracks: Tracks, step: float, tolerance: float) -> None:

@@ -23,7 +23,7 @@ def profile(
         Option("--sweep", help="Success against band size, and maps, in place of rings.", rich_help_panel="Threat"),
     ] = False,
     steps: Annotated[
-        int | None, Option(min=1, help="Of the attack in each band: 6, or 10 in a sweep.", rich_help_panel="Threat")
+        int | None, Option(min=1, help="Of the attack in each band: 5, or 10 in a sweep.", rich_help_panel="Threat")
     ] = None,
     source: o.Sources = None,
     grey_box: o.GreyBox = False,
@@ -34,7 +34,7 @@ def profile(
     model_options: o.ModelOptions,
     data_options: o.DataOptions,
     limit: Annotated[
-        int | None, Option(min=1, help="128 small or 32 large images if left out.", rich_help_panel="Data")
+        int | None, Option(min=1, help="128 small or 24 large images if left out.", rich_help_panel="Data")
     ] = None,
     checks: o.Checks = True,
     seed: o.Seed = 0,

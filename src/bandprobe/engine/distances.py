@@ -57,7 +57,9 @@ def _confirmed(judge: Judge, attacker: Attacker, problem: Problem) -> Verdicts:
     for factor in () if attacker.attack.own_budget else REOPENINGS:
         if len(rows := unconfirmed()):
             budgets = (factor * sizes[rows]).ceil() if region.norm.discrete else factor * sizes[rows]
-            part = replace(problem[rows], region=region[rows].with_budgets(budgets.clamp_max(region.diameter())))
+            part = replace(
+                problem[rows], at_clean=None, region=region[rows].with_budgets(budgets.clamp_max(region.diameter()))
+            )
             verdicts.take(rows, judge.tried(attacker, part.fork("reopened", str(factor))), rows >= 0)
     return verdicts
 

@@ -90,8 +90,10 @@ class Evaluation:
         self.distance = torch.zeros_like(self.right).masked_fill(self.right > 0.5, torch.inf)
         limits = [torch.finfo().max if each.eps is None else each.eps * (1 + 1e-6) for each in self.run.spec.threats]
         if len(rows):
-            found = nearest_wins(self.judge, self.run.attackers, self.problem[rows])
-            self.distance[rows] = distances(self.problem[rows], found).to(self.distance)
+            problem, (first, *others) = self.problem[rows], self.run.attackers
+            problem = replace(problem, at_clean=None if others else self._at_clean(first, problem))
+            found = nearest_wins(self.judge, self.run.attackers, problem)
+            self.distance[rows] = distances(problem, found).to(self.distance)
             verdicts.take(rows, found, self.distance[rows] <= limits[-1])
             self._account(found)
         return verdicts, torch.stack([(self.distance > limit).float() for limit in limits], 1)

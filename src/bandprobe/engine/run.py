@@ -86,7 +86,9 @@ class Run:
     def _sources(self) -> list[TestedModel]:
         spec, bare = self.spec, self.model.bare
         if spec.sources == (spec.model,) or not (spec.sources or spec.adaptive):
-            return [bare() or self.model] if spec.sources or bare() else []
+            # In a grid, a model with no defence shares its images with the defended ones. Distances share nothing.
+            shares = spec.sources and spec.threats[-1].eps is not None
+            return [bare() or self.model] if shares or bare() else []
         return self.tested_sources(spec.sources)
 
     def tested_sources(self, specs: Sequence[ModelSpec]) -> list[TestedModel]:

@@ -76,8 +76,8 @@ def profile(
         sweep: measure attack success against the size of bands in place of the rings, with maps of sensitivity and
             visibility. With no `eps`, at the smallest budget at which an attack with no band fools 3 images in 4.
         defenses: each is overlaid on the bare model. A list inside the list is a chain.
-        steps: of the attack in each band. The default is 6, or 10 in a sweep.
-        limit: how many images to use. The default is 128 small or 32 large ones, and in a sweep 256 or 48.
+        steps: of the attack in each band. The default is 5, or 10 in a sweep.
+        limit: how many images to use. The default is 128 small or 24 large ones, and in a sweep 256 or 48.
         out: write the report here. The same call resumes. The rest is as in `evaluate`.
     """
     names: dict[str, Any] = {}

@@ -15,7 +15,7 @@ from bandprobe.threat.threat import Threat
 
 
 class Rings(Survey):
-    IMAGES, STEPS = (128, 32), 6
+    IMAGES, STEPS = (128, 24), 5
 
     def __post_init__(self) -> None:
         count = spectrum.ring_count(*self.runs[0].images.probe.shape[-2:])

@@ -100,29 +100,27 @@ def comparisons(spectra: list[Spectrum]) -> list[dict[str, Any]]:
 
 
 def contrast(comparison: dict[str, Any], name: str, against: str) -> str:
-    def amount(test: dict[str, Any]) -> str:
-        lower, upper = test["interval"]
+    def amount(test: dict[str, Any]) -> str | None:
+        (lower, upper), ratio = test["interval"], test["ratio"]
         if lower >= 1 / SAME and upper <= SAME:
             return "the same"
         if test["p"] >= LEVEL / 2:  # two zones are spoken of
-            return "not clearly more or less than"
-        return (
-            "far more than"
-            if test["ratio"] > 1e6
-            else "far less than"
-            if test["ratio"] < 1e-6
-            else _times(test["ratio"])
-        )
+            return None
+        return "far more than" if ratio > 1e6 else "far less than" if ratio < 1e-6 else _times(ratio)
 
     if not (tests := comparison["zones"]):
         return f"{name} and {against} get no image right in common."
     high, low = amount(tests.get("high", tests["low"])), amount(tests["low"])
-    subject, other = (name, against)
     if comparison["defense"]:
-        subject, other = f"Behind {comparison['defense']}, {against}", "the bare model"
-    budget = f"the same budget as {other}" if high == "the same" else f"{high} the budget of {other}"
+        name, against = f"Behind {comparison['defense']}, {against}", "the bare model"
+    if not (found := high or low):
+        return f"{name} is not clearly different from {against}, at high or at low frequencies."
+    budget = f"the same budget as {against}" if found == "the same" else f"{found} the budget of {against}"
+    if not (high and low):
+        clear, unclear = ("high", "low") if high else ("low", "high")
+        return f"{name} needs {budget} at {clear} frequencies, and is not clearly different at {unclear} ones."
     rest = f"{low} as much" if low.endswith("times") else low.removesuffix(" than")
-    return f"{subject} needs {budget} at high frequencies, and {rest} at low ones."
+    return f"{name} needs {budget} at high frequencies, and {rest} at low ones."
 
 
 def conclusions(spectra: list[Spectrum], compared: list[dict[str, Any]], norm: str) -> tuple[str, list[str]]:
