@@ -80,12 +80,22 @@ def test_other_images_labels_and_threats_are_refused(data, threat, message, runs
 
 
 def test_other_things_are_refused(runs, net, tmp_path):
-    corrupted = bp.corruptions(net, DATA, corruption="contrast")
+    corrupted = bp.corruptions(net, DATA, corruption="contrast", spectrum=False)
     for other, message in [(tmp_path, "no finished run"), (3, "is a int"), (corrupted, "one kind")]:
         with pytest.raises(bp.InputError, match=message):
             bp.compare(runs[0], other)
     with pytest.raises(bp.InputError, match=r"no budget of 0\.015"):
         bp.compare(*runs, eps=0.015)
+
+
+def test_a_damaged_folder_is_refused(net, data, tmp_path):
+    result = bp.corruptions(net, data, corruption="contrast", spectrum=False)
+    cut, bare = result.save(tmp_path / "cut"), shutil.copytree(tmp_path / "cut", tmp_path / "bare")
+    np.savez(cut / "rows.npz", **{name: column[:5] for name, column in result.columns.items()})
+    (bare / "summary.json").write_text(json.dumps({"format": 2, "kind": "corruptions"}))
+    for folder in (cut, bare):
+        with pytest.raises(bp.InputError, match="whole run"):
+            bp.compare(folder, result)
 
 
 def test_too_few_images_say_how_many_would_do():
@@ -138,8 +148,10 @@ def test_distances_are_compared_at_their_median_or_at_any_budget(norm, runs, tmp
 
 
 def test_corruptions_are_compared_on_what_both_tried(net):
-    first = bp.corruptions(net, DATA, corruption=["gaussian_noise", "fog", "contrast"], severities=[1, 2, 3])
-    second = bp.corruptions(biased(), DATA, corruption=["fog", "contrast"], severities=[2, 3, 4])
+    first = bp.corruptions(
+        net, DATA, corruption=["gaussian_noise", "fog", "contrast"], severities=[1, 2, 3], spectrum=False
+    )
+    second = bp.corruptions(biased(), DATA, corruption=["fog", "contrast"], severities=[2, 3, 4], spectrum=False)
     means = [
         np.mean([run.accuracies[name][level] for name in ("fog", "contrast") for level in (2, 3)])
         for run in (first, second)
