@@ -75,7 +75,7 @@ def test_curves_are_overlaid_by_defence_and_drawn_against_the_option(study):
 def test_the_section_compiles(study, layout):
     if not (study.folder / "exported").exists():
         study.report(["tex"])
-    assert complaints(study.folder / "exported/paper", layout) == []
+    assert complaints(study.folder / "exported/paper", layout, references=layout == "twocolumn") == []
 
 
 def test_another_baseline_runs_no_cell_again(tmp_path, capsys):

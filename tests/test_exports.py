@@ -87,7 +87,7 @@ def test_an_evaluation_exports_its_figures_its_command_and_the_papers_that_it_us
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_an_evaluations_section_compiles(evaluated, cli, layout):
     assert cli("report", evaluated[0], "--save", "tex")[0] == 0
-    assert complaints(evaluated[0] / "exported/paper", layout) == []
+    assert complaints(evaluated[0] / "exported/paper", layout, references=layout == "twocolumn") == []
 
 
 @needs_latex
