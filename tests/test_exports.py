@@ -91,11 +91,13 @@ def test_an_evaluations_section_compiles(evaluated, cli, layout):
 
 
 @needs_latex
-@pytest.mark.parametrize("kind", ["distances", "detection", "corruptions", "comparison"])
+@pytest.mark.parametrize("kind", ["distances", "profile", "detection", "corruptions", "comparison"])
 def test_every_kind_of_run_exports_a_section_that_compiles(evaluated, tmp_path, cli, kind):
     net, data = trained_net(), patterns(40)
     if kind == "distances":
         bp.evaluate(net, patterns(8), out=tmp_path)
+    elif kind == "profile":
+        bp.profile(net, patterns(8), out=tmp_path)
     elif kind == "detection":
         bp.detect(net, data, "confidence", bp.Threat(0.05), limit=8, out=tmp_path)
     elif kind == "corruptions":

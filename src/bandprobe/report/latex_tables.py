@@ -83,10 +83,10 @@ def _cell(value: Any, bold: bool, length: int, mixed: bool) -> _Cell:
         if small := re.fullmatch(r"(\d(?:\.\d+)?)e-0*(\d+)", text):
             return _Cell([rf"${small[1]}{{\times}}10^{{-{small[2]}}}$"], 32 + 4.6 * len(small[1]))
         return _text(text, length)
-    figure = estimate.figure().removesuffix("%").replace("infinity", r"\infty").removesuffix("/255")
+    figure = estimate.figure().removesuffix("%").removesuffix("/255")
     ends = [_offset(estimate, end) for end in (estimate.upper, estimate.lower)]
     shown = rf"\mathbf{{{figure}}}" if bold else figure
-    latex = f"${shown}$" if math.isinf(estimate.value) else f"${shown}^{{+{ends[0]}}}_{{-{ends[1]}}}$"
+    latex = r"$\infty$" if math.isinf(estimate.value) else f"${shown}^{{+{ends[0]}}}_{{-{ends[1]}}}$"
     unit = "/255" if isinstance(estimate, Levels) and estimate.value < math.inf else ""
     unit += "%" * (mixed and isinstance(estimate, Rate))
     mark = r"$^\dagger$" if isinstance(value, Inconclusive) else ""

@@ -26,6 +26,8 @@ _AUTO = (
 _BY_KIND = {
     "profile": r"The bands follow Sharma et al.~\cite{sharma2019effectiveness}, and the sensitivity to single "
     r"frequencies Yin et al.~\cite{yin2019fourier}.",
+    "rings": r"The search was repeated with the perturbation confined to each ring of DCT frequencies, much as "
+    r"Sharma et al.~\cite{sharma2019effectiveness} confined theirs to bands.",
     "corruptions": r"The corruptions follow Hendrycks and Dietterich~\cite{hendrycks2019benchmarking}, and the "
     r"comparison of spectra Yin et al.~\cite{yin2019fourier}.",
     "comparison": r"Both runs used the same images, so the tests are paired~\cite{mcnemar1947note}.",
@@ -85,7 +87,8 @@ def paragraphs(summary: Mapping[str, Any]) -> list[str]:
     else:
         setups = {"": setup_of([{"images": summary.get("images"), **summary["settings"]}])}
         found = [" ".join(_stated(setups[""])), prose(summary["verdict"])]
-        closing = [_BY_KIND.get(summary["kind"], ""), _INTERVALS]
+        rings = summary["kind"] == "profile" and setups[""]["distances"]
+        closing = [_BY_KIND.get("rings" if rings else summary["kind"], ""), _INTERVALS]
     closing += [_MEDIANS] * any(setup["distances"] for setup in setups.values())
     white_box = (spec for setup in setups.values() for spec in setup["attacks"].get("white-box", ()))
     closing[:0] = [_AUTO] * any(spec.partition("(")[0] == "auto" for spec in white_box)
