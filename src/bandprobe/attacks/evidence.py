@@ -205,12 +205,14 @@ def _explained(real: Problem, gradient: Tensor) -> Tensor:
 
 def _widened(view: Problem, real: Problem) -> tuple[Tensor, Tensor]:
     """Wins with no band, at a budget that grows until it could turn any image grey. Returns them, and which are."""
-    attack, clean = GradientAttack(8, Cosine(0.5), STEADYING), view.region.clean
+    clean = view.region.clean
     change, rows = torch.zeros_like(clean), torch.arange(len(clean), device=clean.device)
     oracle = replace(view.oracle, classify=view.oracle.sketch or view.oracle.classify, draws=min(view.oracle.draws, 2))
     factor, per_pixel = 1.0, float(torch.as_tensor(view.region.pixel_budget()).max())
     while len(rows) and (factor == 1 or factor * per_pixel < HUGE):
         factor *= 4
+        # A sparse step does not grow with the budget by itself.
+        attack = GradientAttack(8, Cosine(0.5 * (factor if view.region.norm.sparse else 1)), STEADYING)
         region = view.region[rows].scaled(clean.new_full((len(rows),), factor)).without_band()
         change[rows] = point = attack.search(replace(view[rows], region=region, oracle=oracle)).point
         rows = rows[replace(real[rows], region=region).margin(point, "wider") >= 0]

@@ -11,7 +11,7 @@ from bandprobe.attacks.campaign import Campaign
 from bandprobe.attacks.criterion import pick
 from bandprobe.attacks.loop import GradientAttack
 from bandprobe.attacks.problem import Oracle
-from bandprobe.attacks.stages import STEADYING
+from bandprobe.attacks.stages import STEADYING, FadingNoise, Momentum
 from bandprobe.attacks.steppers import Cosine
 from bandprobe.core.rows import slices
 
@@ -26,11 +26,12 @@ class Round:
     cut: float = 0.0  # the share of the clean margin above which a pair is then dropped
     rivals: int = RIVALS  # and how many pairs an image keeps at most
     draws: int = 1
+    noise: float = 0.0  # see `FadingNoise`
 
 
 OPENING, HALVING = (
     (Round(2, 1.0), Round(5, 0.6)),
-    (Round(1, 1.0, 0.7), Round(4, 0.8, 0.2), Round(15, 0.8, 0.04), Round(50, 1.5)),
+    (Round(1, 1.0, 0.7), Round(4, 0.8, 0.2), Round(15, 1.2, 0.04, noise=1.5), Round(40, 1.5, noise=1.5)),
 )
 # Made-up and noisy gradients get there more slowly, so their rounds are longer, use momentum, and drop less.
 ROUGH_OPENING = Round(8, 0.7), Round(20, 0.5, draws=2)
@@ -106,7 +107,8 @@ class Search:
 
     def _round(self, number: int, rows: Tensor, aims: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         campaign, each = self.campaign, self.rounds[number]
-        attack = GradientAttack(each.steps, Cosine(each.size), self.stages, losses.margin)
+        stages = (Momentum(0.5), FadingNoise(each.noise, each.steps)) if each.noise else self.stages
+        attack = GradientAttack(each.steps, Cosine(each.size), stages, losses.margin)
         result = campaign.attempt(
             self.stage or f"halving round {number + 1}", attack, rows, aims, start, each.draws, self.view
         )

@@ -37,6 +37,33 @@ class Momentum:
 STEADYING = (Momentum(0.7),)
 
 
+NOISE_UNTIL = 0.6  # the share of a search's steps by which its noise has faded
+
+
+@dataclass(frozen=True)
+class FadingNoise:
+    """Takes the early gradients under noise, at first of `share` times a typical changed value.
+
+    Noise wakes the units that are flat at the point itself and evens out ripples, which leads to better optima.
+    """
+
+    share: float
+    steps: int
+
+    def __call__(self, inner: Gradient, walk: Walk, transforms: Transforms) -> Probe:
+        if (share := self.share * (1 - walk.step / self.steps / NOISE_UNTIL)) <= 0:
+            return inner(walk, transforms)
+        region, draws = walk.problem.region, walk.problem.draws.fork("noise", walk.step)
+        change = region.render(walk.point).sub_(region.clean)
+        spread = share * row_norm(change).square() / row_norm(change, 1)
+
+        def noisy(images: Tensor, rows: slice) -> Tensor:
+            noise = draws[rows].normal(*images.shape[1:]).to(images).mul_(spread[rows])
+            return straight_through(noise.add_(images.detach()).clamp_(0, 1), images)
+
+        return inner(walk, (*transforms, noisy))
+
+
 @dataclass(frozen=True)
 class Lookahead:
     """Takes the gradient where the momentum is heading, `size` times eps ahead."""

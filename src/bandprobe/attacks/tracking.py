@@ -9,9 +9,9 @@ from torch import Tensor
 from bandprobe.attacks import losses
 from bandprobe.attacks.loop import Gradient, GradientAttack, Stage
 from bandprobe.attacks.problem import Oracle, Probe, Problem, Transform, Walk, input_gradient
-from bandprobe.attacks.stages import Momentum
+from bandprobe.attacks.stages import FadingNoise, Momentum
 from bandprobe.attacks.wins import Wins
-from bandprobe.core.rows import row_norm, straight_through
+from bandprobe.core.rows import row_norm
 from bandprobe.threat.norms import room
 from bandprobe.threat.region import Region
 
@@ -22,7 +22,6 @@ MOST_CHANGE = 1.5  # of the budget, in one step
 FIRST_STRIDE = 3.0  # the factor by which a budget moves if only labels guide it. Each reversal takes its root
 CEILING = 0.997  # of its best win, under which a run that must beat it stays
 LEAK_UNDER_WAY = 2e-5  # a point that leaks more out of a strict band is no win yet: it would gain by the leak
-NOISE_UNTIL = 0.6  # the share of a run's steps by which its noise has faded
 
 
 @dataclass
@@ -87,7 +86,7 @@ class Run:
         norm = part.region.norm
         momentum = max(self.momentum, 0.9 if norm.discrete else 0.5 if norm.sparse else 0)
         follower = _Follower(self, wins, tracks)
-        stages: tuple[Stage, ...] = (Momentum(momentum), follower.measure)
+        stages: tuple[Stage, ...] = (Momentum(momentum), follower.measure, FadingNoise(self.noise, self.steps))
         loss = losses.log_odds if wins.blind and tracks.aims is None else losses.margin
         attack = GradientAttack(self.steps, follower.step, stages, loss)
         tracks.point = attack.search(part if tracks.aims is None else part.aimed(tracks.aims), tracks.point).point
@@ -105,10 +104,7 @@ class _Follower:
         problem, region = walk.problem, walk.problem.region
         assert problem.ids is not None
         change, budget = region.render(walk.point).sub_(region.clean), region.budgets()
-        noise = self.run.noise * max(0.0, 1 - walk.step / self.run.steps / NOISE_UNTIL)
-        probe = inner(
-            walk, (*transforms, _noisy(problem.fork("noise", walk.step), change, noise)) if noise else transforms
-        )
+        probe = inner(walk, transforms)
         rows, gap = self.tracks.rows[problem.ids], -probe.loss
         gradient = probe.gradient / problem.oracle.draws
         size = region.norm.size(change)
@@ -175,17 +171,6 @@ def steepest_slope(region: Region, gradient: Tensor) -> Tensor:
     if region.norm.sparse:
         return row_norm(gradient, torch.inf).flatten()
     return (gradient * region.norm.step(gradient)).flatten(1).sum(1)
-
-
-def _noisy(problem: Problem, change: Tensor, share: float) -> Transform:
-    """Noise wakes the units that are flat at the point itself, and evens out ripples."""
-    spread = share * row_norm(change).square() / row_norm(change, 1)
-
-    def transform(images: Tensor, rows: slice) -> Tensor:
-        noisy = images.detach() + spread[rows] * problem.draws[rows].normal(*images.shape[1:]).to(images)
-        return straight_through(noisy.clamp_(0, 1), images)
-
-    return transform
 
 
 def rival_tracks(wins: Wins, rows: Tensor, oracle: Oracle, count: int) -> Tracks:
