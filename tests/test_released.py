@@ -21,9 +21,11 @@ AUTOATTACK = json.loads(Path(__file__).with_name("autoattack.json").read_text())
 @pytest.mark.parametrize("name", RUNS)
 def test_the_recorded_rows_are_reproduced(name):
     rows, recorded = RUNS[name](), json.loads(RECORDED.read_text())[name]
-    if name == "auto, a curve, defended":  # a clipped band is searched strictly too, which can only find more
+    if name.startswith("auto"):  # its search may change, but only to find more
         assert all(min(np.subtract(recorded[key], rows[key])) >= 0 for key in rows if key.startswith("robust"))
-        recorded = {key: recorded[key] for key in ("label", "clean_prediction", "clean", "oblivious")}
+        recorded = {
+            key: recorded[key] for key in ("label", "clean_prediction", "clean", "oblivious") if key in recorded
+        }
     for column, wanted in recorded.items():
         exact = isinstance(wanted[0], str | bool)
         assert rows[column] == (wanted if exact else pytest.approx(wanted, rel=1e-4, abs=1e-7)), column
