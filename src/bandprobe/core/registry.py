@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any, ParamSpec, TypeVar
 
 from pydantic import ConfigDict, Field, ValidationError, validate_call
@@ -34,6 +35,7 @@ HOMES = {
     "loss": "bandprobe.attacks.losses",
     "recipe": "bandprobe.tasks.training.recipes",
 }
+RANGES = ("uniform", "choice")  # what a defence's option may be in place of one value
 _factories: dict[str, dict[str, Callable[..., Any]]] = {kind: {} for kind in HOMES}
 users_parts: dict[tuple[str, str], Any] = {}  # as they were registered, by kind and name
 _STRICT = ConfigDict(strict=True, arbitrary_types_allowed=True, defer_build=True)
@@ -136,9 +138,17 @@ def build(spec: str | Spec, kind: str | None = None, **options: Any) -> Any:
     for find in (_loaded, components):  # looking for plug-ins takes a while
         for each in [kind] if kind else HOMES:
             if factory := find(each).get(spec.name):
-                return factory(*spec.args, **spec.options | options)
+                return _made(each, factory, replace(spec, options=spec.options | options))
             known |= _factories[each].keys()
     raise InputError(f"Unknown {kind or 'name'} {quoted(spec.name)}. {suggest(spec.name, known)}")
+
+
+def _made(kind: str, factory: Callable[..., Any], spec: Spec) -> Any:
+    if not any(isinstance(each, Spec) and each.name in RANGES for each in (*spec.args, *spec.options.values())):
+        return factory(*spec.args, **spec.options)
+    if kind != "defense":
+        raise InputError(f"{spec.name}: only a defence's options can be ranges. Give one value.")
+    return importlib.import_module("bandprobe.defenses.ranges").ranged(factory, spec)
 
 
 class ObjectName(str):
