@@ -21,6 +21,7 @@ benchmarks: .venv/.testing
 	$(BIN)/python benchmarks/fixed_step.py
 	$(BIN)/python benchmarks/grids.py
 	$(BIN)/python benchmarks/autoattack.py
+	$(BIN)/python benchmarks/transfer_cifar.py
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

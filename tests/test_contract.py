@@ -9,6 +9,7 @@ from bandprobe.core.registry import components
 
 QUICK = {"pgd": "pgd(4)", "apgd": "apgd(8)", "square": "square(20)", "cw": "cw(8, 2)", "deepfool": "deepfool(4)"}
 QUICK |= {"simba": "simba(40)", "boundary": "boundary(40)", "vmi": "vmi(3, samples=2)", "ssa": "ssa(3, samples=2)"}
+QUICK |= {"bsr": "bsr(3, samples=2)"}
 QUICK |= {"combine": "combine([ni, di, ti(size=3), si(scales=2)], 3)"}
 QUICK |= {"fmn": "fmn(12)", "fab": "fab(3, 2)", "shortest": "shortest(4)"}
 ATTACKS = [QUICK.get(name, name) for name in components("attack") if name != "images"]

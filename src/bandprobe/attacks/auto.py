@@ -14,8 +14,8 @@ from bandprobe.attacks.loop import GradientAttack
 from bandprobe.attacks.problem import Attack, Oracle, Outcome, Problem
 from bandprobe.attacks.stages import STEADYING
 from bandprobe.attacks.steppers import Cosine
+from bandprobe.attacks.transfer import DEFAULT_PASSES, THOROUGH_PASSES, Transfer
 from bandprobe.attacks.wins import Wins
-from bandprobe.core.registry import build
 
 FAINT = 0.02  # noise that moves the margin by less than this share of a typical one is searched as if it were none
 PROMISING = 0.1  # a view that takes this share of the clean margin off some survivors gets a whole search
@@ -31,7 +31,9 @@ class Auto(Attack):
     adaptive = True
 
     def for_transfer(self) -> Attack:
-        return build("mim", "attack")
+        attack = Transfer(self.passes or (THOROUGH_PASSES if self.thorough else DEFAULT_PASSES))
+        object.__setattr__(attack, "spec", getattr(self, "spec", "auto"))
+        return attack
 
     def for_distances(self) -> Attack:
         attack = LeastDistance(replace(self, follows_boundary=False), self.thorough, self.passes)

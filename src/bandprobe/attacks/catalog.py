@@ -14,7 +14,17 @@ from bandprobe.attacks.minimal import CarliniWagner, DeepFool
 from bandprobe.attacks.problem import Attack, Outcome, Problem
 from bandprobe.attacks.queries import Boundary, SimBA
 from bandprobe.attacks.square import Square
-from bandprobe.attacks.stages import NESTING, Diversity, Lookahead, Momentum, Scales, Smoothing, Spectra, VarianceTuning
+from bandprobe.attacks.stages import (
+    NESTING,
+    Diversity,
+    Lookahead,
+    Momentum,
+    Scales,
+    ShuffledBlocks,
+    Smoothing,
+    Spectra,
+    VarianceTuning,
+)
 from bandprobe.attacks.steppers import Adaptive, Fixed
 from bandprobe.core.errors import InputError
 from bandprobe.core.registry import Count, Fraction, NonNegative, Positive, Share, build, register
@@ -103,16 +113,30 @@ def ssa(steps: Count = 10, decay: NonNegative = 1.0, samples: Count = 20, spread
 
 
 @register("attack")
+def bsr(
+    steps: Count = 10,
+    decay: NonNegative = 1.0,
+    samples: Count = 20,
+    blocks: Annotated[int, Field(ge=1, le=32)] = 2,
+    degrees: Annotated[float, Field(ge=0, le=180)] = 24.0,
+) -> Attack:
+    """MIM on copies whose blocks are shuffled and rotated (Wang et al., 2024)."""
+    return _with_momentum(steps, decay, ShuffledBlocks(samples, blocks, degrees))
+
+
+@register("attack")
 def combine(attacks: Sequence[str | InstanceOf[Spec]], steps: Count = 10, decay: NonNegative = 1.0) -> Attack:
-    """The stages of several of ni, di, ti, si, vmi and ssa in one attack: combine([di, ti(size=7), si])."""
+    """The stages of several of ni, di, ti, si, vmi, ssa and bsr in one attack: combine([di, ti(size=7), si])."""
     stages: list[Stage] = []
     for spec in (parse_spec(each) if isinstance(each, str) else each for each in attacks):
         if (
-            spec.name not in ("ni", "di", "ti", "si", "vmi", "ssa")
+            spec.name not in ("ni", "di", "ti", "si", "vmi", "ssa", "bsr")
             or spec.args
             or {"steps", "decay"} & set(spec.options)
         ):
-            raise InputError(f"Cannot combine {spec}. Use ni, di, ti, si, vmi or ssa, and give steps and decay once.")
+            raise InputError(
+                f"Cannot combine {spec}. Use ni, di, ti, si, vmi, ssa or bsr, and give steps and decay once."
+            )
         part = build(Spec(spec.name, (steps, decay), spec.options), "attack")
         stages += [stage for stage in part.stages if not isinstance(stage, Momentum)]
     return _with_momentum(steps, decay, *stages)

@@ -58,7 +58,12 @@ class GradientAttack(Attack):
         return found.outcome(problem)
 
     def cost(self) -> int:
-        return 2 * self.steps * math.prod(getattr(stage, "gradients", 1) for stage in self.stages) + 1
+        gradients = self.steps * math.prod(getattr(stage, "gradients", 1) for stage in self.all_stages())
+        return gradients * (2 + sum(getattr(stage, "forwards", 0) for stage in self.all_stages())) + 1
+
+    def all_stages(self) -> tuple[Stage, ...]:
+        """A loss may bring stages of its own, which go innermost."""
+        return (*self.stages, *getattr(self.loss, "stages", ()))
 
     def estimate(self) -> int:
         return (self.cost() - 1) * self.restarts * (self.rivals or 1)
@@ -67,26 +72,32 @@ class GradientAttack(Attack):
         return not is_ours(self.loss)
 
     def shared_loss(self) -> Loss | None:
-        return None if self.random_start or self.rivals else self.loss
+        return None if self.random_start or self.rivals or hasattr(self.loss, "stages") else self.loss
 
-    def search(self, problem: Problem, start: Tensor | None = None) -> Found:
-        """With `problem.retire` each row's best point; otherwise its last, whose margin is not measured."""
+    def search(self, problem: Problem, start: Tensor | None = None, **state: Tensor) -> Found:
+        """With `problem.retire` each row's best point; otherwise its last, whose margin is not measured.
+
+        `state` is what the stages know of each row from the outset.
+        """
         # Small blocks keep the loop's own tensors in cache. Retiring thins a block, so it starts with a few batches.
         size = problem.oracle.limit.size * (4 if problem.retire else 1)
         blocks = [
-            self._search_block(problem[rows], None if start is None else start[rows])
+            self._search_block(
+                problem[rows], None if start is None else start[rows], {key: each[rows] for key, each in state.items()}
+            )
             for rows in slices(len(problem), size)
         ]
         if len(blocks) == 1:
             return blocks[0]
         return Found(torch.cat([block.point for block in blocks]), torch.cat([block.margin for block in blocks]))
 
-    def _search_block(self, problem: Problem, start: Tensor | None) -> Found:
+    def _search_block(self, problem: Problem, start: Tensor | None, state: dict[str, Tensor]) -> Found:
         if start is None and self.random_start:
             start = problem.region.random_point(problem.draws.fork("start"))
         walk = Walk(problem, torch.zeros_like(problem.region.clean) if start is None else start)
+        walk.state.update(state)
         gradient: Gradient = self._probe
-        for stage in reversed(self.stages):
+        for stage in reversed(self.all_stages()):
             gradient = functools.partial(stage, gradient)
 
         for walk.step in range(self.steps):

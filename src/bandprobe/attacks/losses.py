@@ -10,10 +10,15 @@ from torch import Tensor
 
 from bandprobe.attacks.criterion import Criterion, pick, without
 from bandprobe.core.errors import InputError, quoted
-from bandprobe.core.registry import is_ours, register, resolved
+from bandprobe.core.registry import Fraction, is_ours, register, resolved
 from bandprobe.core.usercode import blamed
 
 Loss = Callable[[Tensor, Criterion], Tensor]
+# The depth of the layer that `features` attacks. Earlier ones are alike in more models, and say less of the class.
+DEPTH = 0.7
+# The share of the features' change that the later layers see. With less, they go on naming the class's own features
+# long after the source is fooled, but they are slower to settle on a wrong class.
+KEEP = 0.3
 
 
 def log_odds(logits: Tensor, criterion: Criterion) -> Tensor:
@@ -77,11 +82,21 @@ def _dlr() -> Loss:
     return NamedLoss(dlr)
 
 
+@register("loss")
+def features(depth: Fraction = DEPTH, keep: Fraction = KEEP) -> Loss:
+    """A loss on the features at this share of the network's depth, which transfers better (Li et al., 2023)."""
+    from bandprobe.attacks.features import FeatureLoss, InnerFeatures  # which builds on the loop, as that does on this
+
+    return FeatureLoss((InnerFeatures(depth, keep),))
+
+
 def as_loss(given: Any) -> Loss:
     """A name, or a user's function of logits and labels."""
     loss, name = resolved(given, "loss")
     if not callable(loss):
-        raise InputError(f"{quoted(given)} is not a loss. Give ce, margin, dlr, or a function of logits and labels.")
+        raise InputError(
+            f"{quoted(given)} is not a loss. Give ce, margin, dlr, features, or a function of logits and labels."
+        )
     return loss if is_ours(loss) else functools.partial(_users_loss, loss, name)
 
 

@@ -1,6 +1,7 @@
 """Stages: wrappers around the loop's gradient call."""
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch import Tensor
 from bandprobe.attacks.loop import Gradient
 from bandprobe.attacks.problem import Probe, Transform, Walk
 from bandprobe.core.products import left, right
+from bandprobe.core.randomness import Draws
 from bandprobe.core.rows import choose, per_row, row_norm, straight_through
 from bandprobe.threat.dct import dct, idct
 
@@ -196,6 +198,47 @@ class Spectra(_Copies):
 
 
 @dataclass(frozen=True)
+class ShuffledBlocks(_Copies):
+    """Cuts the image into `blocks` strips each way at random places, shuffles them, and rotates each block."""
+
+    gradients: int
+    blocks: int
+    degrees: float
+
+    def copies(self, walk: Walk) -> Iterator[Transform]:
+        def shuffled(number: int) -> Transform:
+            return lambda images, rows: self.apply(images, walk.problem.draws[rows].fork("blocks", walk.step, number))
+
+        return map(shuffled, range(self.gradients))
+
+    def apply(self, images: Tensor, draws: Draws) -> Tensor:
+        """One lookup for all blocks: each output pixel is turned back about its block's centre."""
+        height, width = images.shape[2:]
+        down = [each[:, :, None] for each in self._strips(height, draws.fork("down"))]
+        across = [each[:, None] for each in self._strips(width, draws.fork("across"))]
+        (row, top, tall, y), (column, left, wide, x) = down, across
+        angles = (2 * draws.uniform(self.blocks**2) - 1) * math.radians(self.degrees)
+        block = (row * self.blocks + column).flatten(1)
+        cos, sin = (each.gather(1, block).view(-1, height, width) for each in (angles.cos(), angles.sin()))
+        y, x = cos * y - sin * x, sin * y + cos * x
+        inside = (2 * y.abs() < tall) & (2 * x.abs() < wide)
+        grid = torch.stack([(2 * (left + x) + wide) / width - 1, (2 * (top + y) + tall) / height - 1], 3)
+        return F.grid_sample(images, grid.to(images), "nearest", align_corners=False) * inside[:, None]
+
+    def _strips(self, side: int, draws: Draws) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Per output pixel: its strip, that strip's start and length in the input, and its offset from the middle."""
+        sums = draws.uniform(self.blocks).cumsum(1)
+        ends = (sums / sums[:, -1:] * side).round()
+        lengths = ends.diff(prepend=0 * ends[:, :1])
+        order = draws.fork("order").uniform(self.blocks).argsort(1)
+        starts, lengths = (ends - lengths).gather(1, order), lengths.gather(1, order)
+        pixels = (torch.arange(side, device=ends.device) + 0.5).repeat(len(ends), 1)
+        strip = torch.searchsorted(lengths.cumsum(1), pixels)
+        middles = lengths.cumsum(1) - lengths / 2
+        return strip, starts.gather(1, strip), lengths.gather(1, strip), pixels - middles.gather(1, strip)
+
+
+@dataclass(frozen=True)
 class VarianceTuning:
     """Adds how far the neighbourhood's mean gradient lay from the point's own at the step before."""
 
@@ -216,4 +259,4 @@ class VarianceTuning:
 
 
 # From the outermost stage to the innermost.
-NESTING: tuple[type, ...] = (Lookahead, Momentum, Smoothing, VarianceTuning, Spectra, Scales, Diversity)
+NESTING: tuple[type, ...] = (Lookahead, Momentum, Smoothing, VarianceTuning, Spectra, Scales, Diversity, ShuffledBlocks)

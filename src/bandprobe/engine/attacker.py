@@ -77,4 +77,5 @@ def fused(oracles: Sequence[Oracle], classes: int) -> Oracle:
     return replace(
         oracles[0], classify=classify, random=any(each.random for each in oracles), sketch=None, guide=None,
         draws=max(each.draws for each in oracles), differentiable=all(each.differentiable for each in oracles),
+        averages=any(each.averages for each in oracles),
     )  # fmt: skip
