@@ -5,11 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bandprobe.core.errors import InputError
+from bandprobe.core.files import PathLike
 from bandprobe.core.memory import release_memory
 from bandprobe.core.progress import log, progress_bar
+from bandprobe.engine.crafting import Crafter
 from bandprobe.engine.run import Run
 from bandprobe.engine.session import Session
 from bandprobe.engine.spec import DataSpec, ModelSpec, RunSpec, as_threats, listed
+from bandprobe.tasks.craft_files import FileFormat, write_crafted
 from bandprobe.threat.threat import Threat
 
 
@@ -25,36 +29,55 @@ def craft(
     batch_size: int | None = None,
     device: str | torch.device | None = None,
     keep_mode: bool = False,
+    out: PathLike | None = None,
+    jpeg: int | None = None,
+    overwrite: bool = False,
 ) -> Tensor:
     """One adversarial image per input, NCHW, on the device that the input came on.
 
-    Every step is run, so the images use their whole budget, and "auto" means MIM. A list of models is attacked as one
-    ensemble. Without labels, the attack moves away from the model's own predictions. The rest is as in `evaluate`.
+    Every step is run, so the images use their whole budget, and "auto" is the recipe for transfer. A list of models is
+    attacked as one ensemble, each behind the defences. Without labels, the attack moves away from the model's own
+    predictions. With `out`, the images are also written there, as PNG files or with `jpeg` as JPEG files of that
+    quality, and what is returned is what the files hold. The rest is as in `evaluate`.
     """
-    first, *others = (ModelSpec(each, keep_mode=keep_mode) for each in listed(model) or [model])
-    spec = RunSpec(
-        first,
-        DataSpec(data),
-        as_threats([threat]),
-        (attack,),
-        listed(defense),
-        targets=targets,
-        seed=seed,
-        checks=False,
-        judged=False,
-    )
+    if jpeg is not None and out is None:
+        raise InputError("jpeg needs a folder to write to. Give out=DIR too, or craft through defense='jpeg'.")
+    files, crafted = FileFormat(jpeg), list[Tensor]()
     with Session(device, batch_size) as session:
-        run, crafted = Run(session, spec), []
-        (attacker,) = run.blind(run.attacks, [run.model, *run.tested_sources(others)])
-        with progress_bar("Crafting", run.data.count) as advance:
-            for batch in run.data.batches(run.shard_size):
-                images, draws = batch.images.to(run.device), run.draws(batch.ids)
-                labels = attacker.oracle.logits(images, draws).argmax(1) if batch.labels is None else batch.labels
-                criterion = run.targets.criterion(batch, labels.to(run.device), draws)
-                outcome = attacker.craft(run.problem(threat, images, criterion, batch.ids))
-                for finding in outcome.findings:
-                    log.warning("%s", finding)
-                crafted.append(outcome.images.to(batch.images.device))
+        crafter = set_up(
+            session, model, data, threat, files, attack=attack, defense=defense, targets=targets, seed=seed,
+            keep_mode=keep_mode,
+        )  # fmt: skip
+        if out is not None:
+            log.info("%s", write_crafted(crafter, files, out, overwrite, crafted.append))
+            return torch.cat(crafted)
+        with progress_bar("Crafting", crafter.run.data.count) as advance:
+            for batch in crafter.run.data.batches(crafter.run.shard_size):
+                crafted.append(crafter.images(crafter.problem(batch)).to(batch.images.device))
                 release_memory()
                 advance(len(batch))
         return torch.cat(crafted)
+
+
+def set_up(
+    session: Session,
+    model: Any,
+    data: Any,
+    threat: Threat,
+    files: FileFormat,
+    *,
+    attack: Any,
+    defense: Any,
+    targets: Any,
+    seed: int,
+    keep_mode: bool,
+    checks: bool = False,
+) -> Crafter:
+    if as_threats(threat)[-1].eps is None:
+        raise InputError("craft needs a budget, such as Threat(eps=8/255). For the least ones, use evaluate.")
+    first, *others = (ModelSpec(each, keep_mode=keep_mode) for each in listed(model) or [model])
+    spec = RunSpec(
+        first, DataSpec(data), as_threats([threat]), (attack,), listed(defense), targets=targets, seed=seed,
+        checks=checks, judged=False,
+    )  # fmt: skip
+    return Crafter(Run(session, spec), others, files.codec)
