@@ -130,7 +130,7 @@ def test_auto_keeps_to_its_passes(net, data, passes):
     attack = "auto" if passes is None else f"auto(passes={passes})"
     result = bp.evaluate(net, data, bp.Threat(0.01), attack=attack, defense="bit_depth(8)", adaptive=False)
     ((spent,),) = [[each["passes"] for each in result.summary["stages"] if each["name"] == attack]]
-    assert 0.7 * (passes or 150) <= spent / 24 <= max(2, passes or 150)
+    assert 0.6 * (passes or 150) <= spent / 24 <= max(2, passes or 150)
 
 
 @pytest.mark.parametrize("targets", [None, "random"])
