@@ -26,7 +26,7 @@ BY_SCORES = {
     "scores-4": (UNDEFENDED, 64, "linf", 4 / 255, 1000, SOURCE),
     "scores-l2": (UNDEFENDED, 64, "l2", 0.5, 1000, SOURCE),
     "scores-robust": (ROBUST, 100, "linf", 8 / 255, 1000, "builtin:cifar10-pgd"),
-    "scores-224": (LARGE, 12, "linf", 8 / 255, 300, None),
+    "scores-224": (LARGE, 8, "linf", 8 / 255, 300, None),
 }
 # Each case: model, images, norm, HopSkipJump's steps.
 BY_LABELS = {
@@ -34,7 +34,7 @@ BY_LABELS = {
     "labels-linf": (UNDEFENDED, 24, "linf", 9),
     "labels-robust-l2": (ROBUST, 32, "l2", 28),
     "labels-robust-linf": (ROBUST, 32, "linf", 28),
-    "labels-224": (LARGE, 4, "l2", 3),
+    "labels-224": (LARGE, 3, "l2", 3),
 }
 
 
