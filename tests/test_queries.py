@@ -101,8 +101,10 @@ def test_labels_only_hides_the_scores_and_one_hot_answers_are_noticed():
 def test_scores_that_never_move_are_searched_as_labels():
     model, data, threat, distances = halfway("l2")
     coarse = served(model, lambda logits: 3 * one_hot(logits))[0]
-    for result in (bp.evaluate(coarse, data, threat, queries=400), bp.evaluate(coarse, data, threat)):
+    for options in ({"queries": 400}, {"assume": "no-gradients"}):
+        result = bp.evaluate(coarse, data, threat, **options)
         assert result.robust[distances > 1].all() and not result.robust[distances < 0.8].any()
+    assert result.inconclusive and "only asked the model" in result.verdict
 
 
 def test_a_source_alone_is_transfer_and_with_queries_a_guide():
@@ -162,7 +164,7 @@ def test_an_attack_of_ones_own_is_held_to_the_cap():
     net, data = trained_net(), patterns(4)
     assert bp.evaluate(net, data, THREAT, queries=5, attack=Greedy()).columns["queries"].max() == 5
     with pytest.raises(bp.InputError, match="more than its 4 queries"):
-        bp.evaluate(net, data, THREAT, queries=4, attack=Greedy())
+        bp.evaluate(net, data, THREAT, queries=9, attack=[Greedy(), "auto", "mim"], source=NET)
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,11 @@ def askers(
     )
     if source and not source.differentiable:
         raise InputError("No gradient could be had from the source, so it cannot guide queries. Leave it out.")
-    cap = spec.queries // max(1, sum(each.adaptive or not each.uses_gradients for each in attacks))
+
+    def on_source(attack: Attack) -> bool:
+        return bool(source) and attack.uses_gradients and not attack.adaptive and not attack.for_queries(1)
+
+    cap = spec.queries // max(1, sum(not on_source(each) for each in attacks))
     if not cap:
         raise InputError("There are more attacks than queries to share among them. Allow more queries.")
 
@@ -88,12 +92,12 @@ def askers(
             attack = attack.for_distances() if spec.threats[-1].eps is None else attack
         elif spec.threats[-1].eps is None:
             raise InputError(f"{spec_of(attack)} cannot find distances within a number of queries. Use auto, or eps.")
-        elif attack.uses_gradients and source:
+        elif source and on_source(attack):
             return Attacker(attack.for_transfer(), source, False)
         elif not (limited := attack.for_queries(cap)):
             raise InputError(
                 f"{spec_of(attack)} does not work by queries that can be counted. Use auto, square, simba or "
-                "boundary, or give a source for it to take gradients from."
+                "boundary, or give a source for a gradient attack to run on."
             )
         else:
             attack = limited

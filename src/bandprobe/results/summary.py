@@ -214,6 +214,9 @@ class Summary(Record):
             sentence = f"Under a {attack} at {threat}, {figure} of {images} {outcome} ({interval})."
             if settings.targets:
                 sentence += f" It reached its target on {percent(self.success_rate)} of those that were right."
+        if settings.setting == "white-box" and any(each.code == "scores_only" for each in self.findings):
+            mean = sum(each.passes for each in self.stages) / self.images
+            sentence += f" With no gradient to be had, the attack only asked the model: {mean:,.0f} passes per image."
         if self.answers:
             sentence += " An image that was right, and is rejected under attack, counts as having held."
         if among := getattr(settings, "among", None):
