@@ -87,6 +87,12 @@ def test_another_baseline_runs_no_cell_again(tmp_path, capsys):
     assert "0 of 4 cells to run" in capsys.readouterr().err
 
 
+def test_a_study_exports_its_kept_images(tmp_path):
+    design = {"data": patterns(4), "eps": 0.05, "attacks": "fgsm", "models": "net", "keep_images": True}
+    (folder,) = bp.run(design | {"names": {"net": trained_net()}}, tmp_path / "run").export(tmp_path / "png", eps=0.05)
+    assert len(list(folder.rglob("*.png"))) == 4
+
+
 def test_sweeps_are_written_out_as_specs():
     entries = [{"sweep": "a(x=1)", "y": [1, "2/255"], "z": "it's"}, ["b", {"sweep": "c", "n": np.arange(2).tolist()}]]
     assert swept(entries) == ['a(x=1, y=1, z="it\'s")', 'a(x=1, y=2/255, z="it\'s")', ["b", "c(n=0)"], ["b", "c(n=1)"]]

@@ -179,6 +179,18 @@ def test_each_method_cites_the_paper_that_its_description_names(kind):
     assert papers_of("mine.py:pgd", kind) == []
 
 
+@pytest.mark.parametrize(
+    ("setting", "key"),
+    [("white-box", "athalye"), ("transfer", "li2023"), ("scores-only", "tashiro"), ("labels-only", "reza")],
+)
+def test_auto_cites_what_it_means_in_that_setting(setting, key):
+    summary = {"kind": "evaluation", "verdict": "", "versions": {"bandprobe": "1"}}
+    references = paper_files(summary | {"settings": {"setting": setting, "attack": "auto"}}, {}, set())[
+        "references.bib"
+    ]
+    assert re.findall(r"\{(athalye|li2023|tashiro|reza)", references) == [key]
+
+
 def test_a_transfer_matrix_with_one_source_has_coloured_cells():
     values = {"rows": ["a"], "columns": ["b", "c"], "relative": False, "panels": [{"title": "", "rates": [[0.9, 1]]}]}
     study_charts.matrices(figure := Figure((4, 2), dpi=40), values)

@@ -18,7 +18,7 @@ PAPERS = {
         "fmn": "pintor2021fast", "fab": "croce2020minimally",
         "deepfool": "moosavi2016deepfool", "cw": "carlini2017towards", "bsr": "wang2024boosting",
     },
-    "loss": {"margin": "carlini2017towards", "dlr": "croce2020reliable"},
+    "loss": {"margin": "carlini2017towards", "dlr": "croce2020reliable", "features": "li2023improving"},
     "band": dict.fromkeys(("low", "mid", "high", "random", "blur", "resize"), _LOW_FREQUENCY),
     "defense": {
         "resize_pad": "xie2018mitigating", "jpeg": "dziugaite2016study", "bit_depth": "xu2018feature",

@@ -18,11 +18,22 @@ _ATTACKERS = {
     "scores-only": "With at most {queries} queries per image for the model's scores{guided}, we ran",
     "labels-only": "With at most {queries} queries per image for the model's top class{guided}, we ran",
 }
-_AUTO = (
-    r"\texttt{auto} is bandprobe's adaptive search, not AutoAttack. It aims at the likeliest wrong classes"
-    r"~\cite{croce2020reliable}, replaces gradients that mislead~\cite{athalye2018obfuscated}, and tests a sample of "
-    r"the surviving images with a search that needs none~\cite{andriushchenko2020square}."
+_RECIPE = (
+    r"Where the attacker cannot use the target, \texttt{auto} takes momentum steps~\cite{dong2018boosting} on random "
+    r"views of the image. Where the source allows, it uses a loss on inner features~\cite{li2023improving} and a "
+    r"smoothed backward pass~\cite{wang2023rethinking,wu2020skip}."
 )
+_AUTO = {  # what it means in each setting
+    "white-box": r"In the white box, \texttt{auto} is bandprobe's adaptive search, not AutoAttack. It aims at the "
+    r"likeliest wrong classes~\cite{croce2020reliable}, replaces gradients that mislead~\cite{athalye2018obfuscated}, "
+    r"and tests a sample of the surviving images with a search that needs none~\cite{andriushchenko2020square}.",
+    "grey-box": _RECIPE,
+    "transfer": _RECIPE,
+    "scores-only": r"With scores alone, \texttt{auto} builds on random search~\cite{andriushchenko2020square} and, "
+    r"given a source, on its diversified gradients~\cite{tashiro2020diversity}.",
+    "labels-only": r"With labels alone, \texttt{auto} estimates the boundary's normal~\cite{chen2020hopskipjump} and "
+    r"searches along an arc~\cite{reza2023cgba}.",
+}
 _BY_KIND = {
     "profile": r"The bands follow Sharma et al.~\cite{sharma2019effectiveness}, and the sensitivity to single "
     r"frequencies Yin et al.~\cite{yin2019fourier}.",
@@ -90,8 +101,12 @@ def paragraphs(summary: Mapping[str, Any]) -> list[str]:
         rings = summary["kind"] == "profile" and setups[""]["distances"]
         closing = [_BY_KIND.get("rings" if rings else summary["kind"], ""), _INTERVALS]
     closing += [_MEDIANS] * any(setup["distances"] for setup in setups.values())
-    white_box = (spec for setup in setups.values() for spec in setup["attacks"].get("white-box", ()))
-    closing[:0] = [_AUTO] * any(spec.partition("(")[0] == "auto" for spec in white_box)
+    closing[:0] = dict.fromkeys(
+        _RECIPE if summary["kind"] == "detection" else _AUTO[setting]  # its named attacks do not know the detector
+        for setup in setups.values()
+        for setting, specs in setup["attacks"].items()
+        if any(spec.partition("(")[0] == "auto" for spec in specs)
+    )
     versions = summary["versions"]
     made = rf"We used bandprobe~{prose(versions['bandprobe'])}~\cite{{bandprobe}}"
     made += f" on PyTorch~{prose(versions['torch'].partition('+')[0])}" if "torch" in versions else ""

@@ -29,6 +29,7 @@ from bandprobe.results.distances import distance_figures
 from bandprobe.results.figures import common, distinct, findings_of, image_rows, rates
 from bandprobe.results.standings import default_baseline, standings_of
 from bandprobe.results.stored import write_report
+from bandprobe.results.study_images import export_images
 from bandprobe.results.study_measures import RATES, CellComparison, estimate, per_image, sign_test, success_of
 
 if TYPE_CHECKING:
@@ -132,6 +133,10 @@ class Study:
         if not self.store.is_finished(entries[0]["key"]) or not parts:
             raise InputError("The images were not kept. Set keep_images = true, and run the study again.")
         return torch.from_numpy(np.concatenate(parts))
+
+    def export(self, out: PathLike, *, bits: int | None = None, overwrite: bool = False, **labels: Any) -> list[Path]:
+        """Write the selected cells' kept images as PNG files, a folder for each set, and return the folders."""
+        return export_images(self, out, labels, bits, overwrite)
 
     @functools.cached_property
     def summary(self) -> dict[str, Any]:
