@@ -1,5 +1,6 @@
 """A run's settings, and the command that repeats it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from bandprobe.core.registry import ObjectName, spec_of
@@ -38,6 +39,11 @@ def settings_of(run: Run) -> dict[str, Any]:
 
 def _budgets(spec: RunSpec) -> list[float]:
     return [each.eps for each in spec.threats if each.eps is not None]
+
+
+def class_names(run: Run) -> Sequence[str]:
+    """The model's, or else those of class folders that were matched by their order."""
+    return run.images.info.class_names or (run.data.class_names if "order" in run.data.rule else None) or ()
 
 
 def model_name(run: Run, spec: ModelSpec) -> str:

@@ -15,6 +15,7 @@ from bandprobe.report.spectrum_tables import estimate
 def spectrum(figure: Figure, summary: dict[str, Any]) -> None:
     """A ring that never fools most images is drawn as a triangle at the top."""
     (factor, unit), edges = axis_unit(summary["settings"]["norm"]), np.array(summary["edges"]) / 2
+    figure.set_figheight(1.25 * figure.get_figheight())
     axes = figure.add_subplot(xlabel="Frequency (cycles per pixel)", ylabel=f"Budget needed\n({unit})", yscale="log")
     medians = np.array(
         [[estimate(ring, factor) for ring in (*each["rings"], each["no_band"])] for each in summary["subjects"]]
@@ -29,7 +30,7 @@ def spectrum(figure: Figure, summary: dict[str, Any]) -> None:
         axes.plot(middles[median == top], median[median == top], "^", color=colour, markersize=9, clip_on=False)
         axes.axhline(values[-1, 0].clip(bottom, top), color=colour, linestyle="--", linewidth=1)
     axes.set(xlim=(0, 0.5), ylim=(bottom, top))
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if top < 300 * bottom else (1,)))
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if top < 1000 * bottom else (1,)))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_locator(NullLocator())
     axes.grid(axis="y", color="#e5e7eb")

@@ -8,7 +8,7 @@ import torch
 
 from bandprobe.core.files import PathLike
 from bandprobe.corruption.suite import SEVERITIES, Suite
-from bandprobe.engine.description import command_of, settings_of
+from bandprobe.engine.description import class_names, command_of, settings_of
 from bandprobe.engine.execute import executed
 from bandprobe.engine.run import Run
 from bandprobe.engine.session import Session
@@ -79,5 +79,5 @@ def corruptions(
 
 
 def _label_names(run: Run, labels: np.ndarray) -> dict[str, np.ndarray]:
-    names = run.images.info.class_names or (run.data.class_names if "order" in run.data.rule else None)
+    names = class_names(run)
     return {"label_name": np.array(names, dtype=str)[labels]} if names and labels.max() < len(names) else {}

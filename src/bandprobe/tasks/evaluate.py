@@ -13,7 +13,7 @@ from bandprobe.core.folders import Folder
 from bandprobe.core.progress import log
 from bandprobe.data.pictures import MODES
 from bandprobe.data.sources import ArrayData
-from bandprobe.engine.description import command_of, settings_of
+from bandprobe.engine.description import class_names, command_of, settings_of
 from bandprobe.engine.execute import executed
 from bandprobe.engine.run import Run
 from bandprobe.engine.saved_images import write_images, write_labels
@@ -62,7 +62,7 @@ def evaluate(
         threat: what the attacker may do. With no eps, or left out, the run finds each image's least distance.
             Several that differ only in eps give a curve.
         attack: a spec, an attack, a function of images and labels, or images that were made elsewhere. With a list,
-            each image gets the worst case. In a transfer or grey-box run, "auto" means MIM.
+            each image gets the worst case. In a transfer or grey-box run, "auto" is the recipe for transfer.
         defense: a spec, a defence or a function on images, or a list of them in the order in which they act.
         source: craft on this model, or on this list as one ensemble, and judge on `model` (transfer).
         queries: the attacker sees only the model's scores, and may ask so many times about each image. A `source`
@@ -124,7 +124,7 @@ def evaluate(
 
 
 def _result(run: Run, whole: Shard, kept: KeptImages, title: str | None) -> Result:
-    names = run.images.info.class_names or (run.data.class_names if "order" in run.data.rule else None) or ()
+    names = class_names(run)
 
     def name_of(index: int) -> str:
         return (
