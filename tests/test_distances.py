@@ -283,3 +283,38 @@ def test_rings_and_shares_are_the_bands_that_their_names_say():
     assert kept("low(0.25)", 16, 40)[:4, :10].all() and kept("low(0.25)", 16, 40).sum() == 40
     rings = torch.stack([kept(f"equal_ring({number}, 8)", 24, 30) for number in range(1, 9)])
     assert (rings.sum(0) == 1).all() and (rings.sum((1, 2)) == 90).all()
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_the_page_is_written_in_every_norm(norm, tmp_path):
+    model, x, y = linear(6, 2, side=4)
+    result = bp.evaluate(model, (x, y), bp.Threat(norm=norm), attack="shortest", out=tmp_path)
+    assert result.record.length(result.record.distances.median) in (tmp_path / "report.html").read_text()
+
+
+def test_fmn_crosses_the_boundary_where_the_pixel_range_binds():
+    model, x, _ = linear(24, 2)
+    assert (
+        bp.evaluate(model, ((x := x.round()), model(x).argmax(1)), bp.Threat(norm="l2"), attack="fmn")
+        .distance.isfinite()
+        .all()
+    )
+
+
+def test_an_image_that_a_random_model_hardly_gets_right_is_not_infinitely_far():
+    model, x, y = linear(40, 2, margin=0.48)
+    result = bp.evaluate(Apply(lambda images: model(images + 0.1 * torch.randn_like(images))), (x, y), attack="pgd(2)")
+    assert result.distance.max() < 0.1
+
+
+def test_a_fixed_budget_finds_the_wins_behind_a_threshold():
+    """The first layer ignores dark pixels, so their gradient is zero until they are moved far enough."""
+    x, y = torch.zeros(24, 1, 6, 6), torch.zeros(24, dtype=torch.long)
+    x[:, :, 0] = 0.5
+
+    def model(images):
+        lead = 0.1 * images[:, 0, 0].sum(1) + 0.5 - 10 * (images[:, 0, 1:] - 0.3).relu().sum((1, 2))
+        return torch.stack([lead, 0 * lead], 1)
+
+    x += 0.01 * torch.rand(x.shape, generator=generator())
+    assert bp.evaluate(Apply(model), (x, y), bp.Threat(0.7, "l2")).robust_accuracy < 0.1

@@ -37,6 +37,8 @@ def test_the_gate_can_be_put_on_the_worst_class(cli, tmp_path):
     assert cli(*command, "--fail-under", 0.6)[0] == 0 == cli(*command, "--fail-worst-class-under", 0.3)[0]
     status, _, errors = cli(*command, "--fail-worst-class-under", 0.6)
     assert status == 3 and "class 2" in errors
+    status, _, errors = cli(*command, "--limit", 2, "--overwrite", "--fail-worst-class-under", 0.01)
+    assert status == 3 and "classes have an image" in errors
 
 
 def test_the_gallery_holds_the_fooled_images_that_were_least_sure_in_any_shard():

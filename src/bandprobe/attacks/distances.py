@@ -13,6 +13,7 @@ from bandprobe.attacks.halving import PAIR_VALUES
 from bandprobe.attacks.label_search import nearest
 from bandprobe.attacks.losses import Loss, log_odds
 from bandprobe.attacks.problem import Attack, Oracle, Outcome, Problem
+from bandprobe.attacks.square import Square
 from bandprobe.attacks.tracking import Run, Tracks, rival_tracks, settle, untargeted_tracks
 from bandprobe.attacks.wins import Wins
 from bandprobe.core.findings import Finding
@@ -32,6 +33,7 @@ MAX_RESTARTS, MAX_SPARSE_RESTARTS, THOROUGH_RESTARTS = 6, 3, 16
 # Restarts are for all images if they take the first share off a sample's distances; they go on while they take the
 # second.
 PAYS, STILL_PAYS = 0.02, 0.003
+SWAP_QUERIES = 300  # for each pixel that an L0 distance may lose
 LABEL_QUERIES = 2000  # for each image of a model that has no gradient, before the search by scores
 CHECK_GAP = 0.05  # how far under each distance `auto` is asked to confirm that the image holds
 FEWEST, MOST = 3, 16  # images in a sample
@@ -91,6 +93,8 @@ class LeastDistance(Attack):
                 found = nearest(problem, min(LABEL_QUERIES, self.passes or LABEL_QUERIES))
                 rows = found.distance.isfinite().nonzero()[:, 0]
                 wins.along_rays(rows, (found.images - problem.region.clean)[rows], found.distance[rows], 0.003, 0.003)
+        if oracle.differentiable and problem.region.norm.discrete and not oracle.costly and wins.may_go_on():
+            _swap_pixels(wins)
         plain = oracle.differentiable and _is_sound(oracle) and not problem.views and not self.thorough
         if wins.may_go_on() and not (plain and _holds(wins)):
             _challenge(wins, self.auto, problem.views, self.thorough)
@@ -170,6 +174,19 @@ def _restarted(wins: Wins, rows: Tensor, number: int) -> Tensor:
         if not wins.problem.retire or part.oracle.sketch or part.region.strict:
             _settle(wins, tracks)
     return (1 - wins.size[rows] / before).nan_to_num(0.0)
+
+
+def _swap_pixels(wins: Wins) -> None:
+    """A gradient says little about a pixel's other colours, so try one pixel fewer by scores: first on a sample."""
+    rows, whole = _sample(wins, 16), False
+    with wins.charging("search by scores"):
+        while len(rows := rows[wins.size[rows].isfinite() & (wins.size[rows] > 1)]):
+            part = wins.part(rows, budgets := wins.size[rows] - 1).fork("swaps", wins.asked)
+            part = replace(part, oracle=_for_steps(part.oracle))
+            found = Square(SWAP_QUERIES, 0.2).search(part, part.region.project(wins.point[rows]))
+            won = wins.test(rows, found.point, budgets)
+            pays = not whole and won.float().mean() > evidence.MATERIAL
+            rows, whole = wins.everyone() if pays else rows[won], True
 
 
 def _holds(wins: Wins) -> bool:

@@ -19,7 +19,7 @@ from bandprobe.attacks.loop import GradientAttack
 from bandprobe.attacks.problem import Found, Oracle
 from bandprobe.attacks.score_search import ScoreSearch
 from bandprobe.attacks.square import Square
-from bandprobe.attacks.stages import STEADYING, Jitter, Momentum
+from bandprobe.attacks.stages import STEADYING, FadingNoise, Jitter, Momentum
 from bandprobe.attacks.steppers import Adaptive, Cosine
 from bandprobe.core.findings import Finding
 
@@ -61,7 +61,9 @@ def _restarts(campaign: Campaign, stage: str, rows: Tensor, effort: int) -> Foun
             part.oracle.logits(part.region.render(campaign.found.point[rows]), part.draws), 4
         )
     ranks = [rank % rivals.shape[1] for rank in (0, 1, 0, 2, 0, 1, 0, 3)[: max(1, effort // 2)]]
-    attack = GradientAttack(min(20 * effort, 50), Cosine(1.5), loss=losses.margin, random_start=True)
+    attack = GradientAttack(
+        steps := min(20 * effort, 50), Cosine(1.5), (Momentum(0.7), FadingNoise(1.0, steps)), losses.margin, True
+    )
     return campaign.attempt(stage, attack, rows.repeat(len(ranks)), rivals[:, ranks].T.flatten())
 
 

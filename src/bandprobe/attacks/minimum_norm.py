@@ -49,7 +49,7 @@ class FastMinimumNorm(Attack):
             decay, budget = (1 + math.cos(math.pi * walk.step / steps)) / 2, region.budgets()
             gamma, length = 0.001 + (self.gamma - 0.001) * decay, first * (0.01 + 0.99 * decay)
             won, best = _record(wins, rows, walk.point, budget, probe.margin), wins.size[rows]
-            size = region.norm.size(region.render(walk.point) - region.clean)
+            size = budget if walk.step else 0  # not the point's own, which clipping to the pixel range holds back
             reach = probe.margin.abs() / steepest_slope(region, probe.gradient / walk.problem.oracle.draws)
             lower, higher = budget * (1 - gamma), budget * (1 + gamma)
             if region.norm.discrete:

@@ -91,7 +91,7 @@ def evaluate(
     attacks, defenses = [as_attack(each) for each in attack or ["auto"]], as_defenses(defense)
     gate = Gate(fail_under, fail_worst_class_under)
     if gate.is_set and (eps is None or len(threats) > 1):
-        raise InputError(f"{gate.option} needs one eps. Gate each budget in a run of its own.")
+        raise InputError(f"{gate.option} needs exactly one budget. Give --eps, with one value.")
     white_box = not source and not queries and not (grey_box and (defenses or classifier))
     if gate.is_set and white_box and not any(each.adaptive for each in attacks):
         attacks.append(as_attack("auto"))  # any one attack may be too weak to vouch for a model

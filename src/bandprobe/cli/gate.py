@@ -48,6 +48,14 @@ class Gate:
         if self.overall is not None and record.proven < self.overall:
             return f"the interval's lower end, {record.proven:.1%}, is below {self.overall:.1%}"
         if self.each_class is not None and record.weak_spots:
+            # A model of 1,001 outputs has a background class, which no image belongs to.
+            settings, seen = record.settings.model_dump(), len(record.weak_spots.classes)
+            classes = settings["among"] or settings["classes"] - (settings["reject"] is not None) - (
+                settings["classes"] == 1001
+            )
+            if seen < classes:
+                remedy = "Add some, or name the classes with --among"
+                return f"only {seen:,} of the model's {classes:,} classes have an image. {remedy}"
             worst = min(record.weak_spots.classes, key=lambda each: each.interval[0])
             if worst.interval[0] < self.each_class:
                 return (

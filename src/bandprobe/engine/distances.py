@@ -9,10 +9,10 @@ from bandprobe.attacks.bisection import Bisected
 from bandprobe.attacks.problem import Problem
 from bandprobe.core.rows import per_row
 from bandprobe.engine.attacker import Attacker
-from bandprobe.engine.judge import Judge, Verdicts, share
+from bandprobe.engine.judge import STILL_DISPUTED, Judge, Verdicts, share
 
-# Where the judge does not confirm a win, it is stretched by each of these in turn, and then sought again further out.
-STRETCHES, REOPENINGS = (1.001, 1.01, 1.03, 1.1, 1.2), (1.3, 2.0, 4.0)
+# Where the judge does not confirm a win, it is stretched by each of these in turn, and then sought at doubling budgets.
+STRETCHES, FIRST_REOPENING = (1.001, 1.01, 1.03, 1.1, 1.2, 1.4, 1.7), 1.3
 GRID_STRETCHES = (1.0, 1.03, 1.1, 1.25, 1.5, 2.0, 3.0, 5.0)
 
 
@@ -54,13 +54,16 @@ def _confirmed(judge: Judge, attacker: Attacker, problem: Problem) -> Verdicts:
             images = region[rows].held((region.clean[rows] + factor * change[rows]).clamp(0, 1), region.strict)[0]
             found = Verdicts(images, judge.answers(images, problem.draws[rows]), verdicts.found_by[rows.cpu().numpy()])
             verdicts.take(rows, found, rows >= 0)
-    for factor in () if attacker.attack.own_budget else REOPENINGS:
-        if len(rows := unconfirmed()):
-            budgets = (factor * sizes[rows]).ceil() if region.norm.discrete else factor * sizes[rows]
-            part = replace(
-                problem[rows], at_clean=None, region=region[rows].with_budgets(budgets.clamp_max(region.diameter()))
-            )
-            verdicts.take(rows, judge.tried(attacker, part.fork("reopened", str(factor))), rows >= 0)
+    budgets = (sizes * FIRST_REOPENING).clamp_min(region.norm.usual_budget(region.clean.shape[1:]) / 64)
+    while not attacker.attack.own_budget and len(rows := unconfirmed()):
+        tried = (budgets[rows].ceil() if region.norm.discrete else budgets[rows]).clamp_max(region.diameter())
+        part = replace(problem[rows], at_clean=None, region=region[rows].with_budgets(tried))
+        verdicts.take(rows, judge.tried(attacker, part.fork("reopened", len(verdicts.crafted))), rows >= 0)
+        if (tried == region.diameter()).all():
+            break
+        budgets *= 2
+    if len(unconfirmed()):
+        crafted.findings.append(STILL_DISPUTED)
     return verdicts
 
 

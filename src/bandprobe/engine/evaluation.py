@@ -81,7 +81,8 @@ class Evaluation:
         run, (first, *others) = self.run, self.run.attackers
         plain = first.white_box and first.attack.adaptive and first.oracle.exact and first.oracle.differentiable
         plain = plain and not (others or first.views or run.model.random or run.model.pipeline.defenses)
-        plain = plain and not (run.threat.band or self.criterion.targeted or self.criterion.reject is not None)
+        plain = plain and not (run.threat.band or run.threat.constraint.sparse)
+        plain = plain and not (self.criterion.targeted or self.criterion.reject is not None)
         return run.threat.eps is None or (plain and len(run.spec.threats) >= MANY_BUDGETS)
 
     def _by_distance(self) -> tuple[Verdicts, Tensor]:

@@ -16,7 +16,7 @@ def curve(figure: Figure, record: Any) -> None:
     """From the clean point down. Between a run's own budgets nothing was measured, so the line is dashed."""
     factor, unit = axis_unit(record.settings.norm)
     figure.set_figheight(0.8 * figure.get_figheight())
-    axes = figure.add_subplot(xlabel=f"Budget ({unit})", ylabel="Accuracy" if record.labelled else "Predictions kept")
+    axes = figure.add_subplot(xlabel=f"Budget ({unit})", ylabel=record.curve_name)
     if record.distances:
         points = [(each.eps, each.accuracy, *each.interval) for each in record.distances.curve]
     else:

@@ -12,7 +12,7 @@ def curve_table(record: Any, whole: bool = False) -> Table:
     """At the run's budgets or, for distances, at round ones. `whole` gives every point of the chart, as numbers."""
     points = record.curve or (record.distances.curve if whole else record.distances.marks)
     rows = [[each.eps if whole else show_pixels(each.eps), Rate(each.accuracy, *each.interval)] for each in points]
-    return Table("Points of the curve" if whole else "Accuracy against the budget", ["eps", "Accuracy"], rows)
+    return Table("Points of the curve" if whole else "Accuracy against the budget", ["eps", record.curve_name], rows)
 
 
 def class_table(record: Any, most: int | None = SHOWN_CLASSES) -> Table:

@@ -15,7 +15,7 @@ def show_length(size: float | None, norm: str) -> str:
     if size is None or size == math.inf:
         return "infinity"
     if norm == "l0":
-        return f"{size:g} pixel{'s' * (size != 1)}"
+        return "1 pixel" if size == 1 else f"{size:g} pixels"
     return f"{_rounded(255 * size)}/255" if norm == "linf" and size else _rounded(size)
 
 

@@ -26,13 +26,15 @@ def findings(record: Any) -> list[str]:
     if not distances:
         limit = meaning(settings.eps, settings.norm, settings.image_shape)
         outcome = "right" if record.labelled else "with their answer unchanged"
-        found.append(f"{attacker} leaves {_of_100(record.robust_accuracy)} in 100 {outcome}, when {limit}{band}.")
+        found.append(
+            f"{attacker} leaves {'at most ' * record.is_robustness}{_of_100(record.robust_accuracy)} in 100 {outcome}, when {limit}{band}."
+        )
     elif distances.median is None:
         found.append(f"{attacker} found no way to fool it on most of {those}{band}.")
     elif distances.attacked:
         limit = meaning(distances.median, settings.norm, settings.image_shape)
         goal = "choose the answer" if settings.targets else "fool it"
-        found.append(f"{attacker} can {goal} on half of {those}, while {limit}{band}.")
+        found.append(f"{attacker} can {goal} on at least half of {those}, while {limit}{band}.")
     if record.imbalance():
         found.append(record.imbalance())
     elif spots and (worst := spots.classes[0]).interval[1] < spots.overall:

@@ -21,7 +21,10 @@ def evaluation_table(summary: Summary, record: Any) -> Table:
             rows.append([name, Rate(rate.accuracy, *rate.interval)])
     for point in record.distances.marks if record.distances else record.curve:
         rows.append(
-            [f"{record.figure_name}, eps {show_pixels(point.eps)}", attacked(Rate(point.accuracy, *point.interval))]
+            [
+                f"{name}, eps {show_pixels(point.eps)}",
+                attacked(Rate(point.accuracy, *point.interval)),
+            ]
         )
     if found := record.distances:
         median = Length.of(found.median, found.interval, record.settings.norm)

@@ -40,3 +40,7 @@ def html_table(sentence: str, rows: Rows, warnings: list[str]) -> str:
     cells = "".join(f"<tr><th>{html.escape(name)}</th><td>{html.escape(value)}</td></tr>" for name, value in rows)
     notes = "".join(f"<p>Note: {html.escape(warning)}</p>" for warning in warnings)
     return f"<p>{html.escape(sentence)}</p><table>{cells}</table>{notes}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

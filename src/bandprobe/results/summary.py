@@ -8,7 +8,7 @@ from bandprobe.core.errors import printable
 from bandprobe.core.findings import Finding
 from bandprobe.core.specs import show_pixels
 from bandprobe.report.lengths import show_length
-from bandprobe.report.wording import Rows, percent, span
+from bandprobe.report.wording import Rows, counted, percent, span
 
 FEWEST_FOR_CLASSES = 10  # images, under which nobody expects every class
 FLATTERING = 0.1  # by so much, a figure may exceed its mean over the classes before the verdict says so
@@ -177,6 +177,12 @@ class Summary(Record):
         return "Robust accuracy" if self.is_robustness else "Accuracy under attack"
 
     @property
+    def curve_name(self) -> str:
+        if self.distances and self.settings.targets:
+            return "Target not reached"
+        return "Accuracy" if self.labelled else "Predictions kept"
+
+    @property
     def clean_name(self) -> str:
         return "Clean accuracy" if self.labelled else "Predictions kept with no attack"
 
@@ -260,23 +266,26 @@ class Summary(Record):
             return f"There is no distance to measure in {self.threat}, as none of the {self.images:,} images is right."
         if distances.median is None:
             return f"Most of the {images} were not {goal} at any distance in {self.threat}, {method}."
-        return f"Half of the {images} can be {goal} within {self.median_text(distances)} in {self.threat}, {method}."
+        which = "The" if distances.attacked == 1 else "At least half of the"
+        sentence = f"{which} {images} can be {goal} within {self.median_text(distances)} in {self.threat}, {method}."
+        return sentence + " The model is random, so an image counts by most of its draws." * (settings.judge_draws > 1)
 
     def figures(self) -> Rows:
         names = {"undefended": "Undefended, attacked", "oblivious": "Attacker ignores the defence"}
         rows = [(self.clean_name, percent(self.clean_accuracy))]
         rows += [(names[key], percent(rate.accuracy)) for key, rate in self.baselines.items() if key in names]
+        at = "Target not reached at" if self.distances and self.settings.targets else "At eps"
         points = self.distances.marks if self.distances else self.curve[:-1]
-        rows += [(f"At eps {show_pixels(point.eps)}", percent(point.accuracy)) for point in points]
+        rows += [(f"{at} {show_pixels(point.eps)}", percent(point.accuracy)) for point in points]
         if self.distances:
             rows.append(("Median distance", self.median_text(self.distances)))
-            rows += [("Never fooled", f"{self.distances.unfooled:,} images")] * bool(self.distances.unfooled)
+            rows += [("Never fooled", counted(self.distances.unfooled, "image"))] * bool(self.distances.unfooled)
         else:
             rows.append((self.figure_name, f"{percent(self.robust_accuracy)} ({span(self.interval)})"))
         if self.weak_spots and len(self.weak_spots.classes) > 1:
             worst, where = self.weak_spots.classes[0], " at the median" * bool(self.distances)
             figure = f"{percent(worst.accuracy)} ({span(worst.interval)})"
-            rows.append((f"Worst class{where}", f"{figure}: {printable(worst.name)}, {worst.images:,} images"))
+            rows.append((f"Worst class{where}", f"{figure}: {printable(worst.name)}, {counted(worst.images, 'image')}"))
         if self.every_draw:
             rows.append(("Right in every draw", percent(self.every_draw.accuracy)))
         rows += [("Success rate", percent(self.success_rate))] * (not self.distances)

@@ -20,7 +20,7 @@ from bandprobe.threat.filters import DctFilter, SeparableFilter
 ImageMap = Callable[[Tensor], Tensor]
 # A blur's band is where it keeps at least this share of the amplitude.
 PASSBAND_GAIN = 0.01
-Side = Count | Annotated[float, Field(gt=0, lt=1)]  # in coefficients, or as a share of the image's side
+Side = Count | Annotated[float, Field(gt=0, le=1)]  # in coefficients, or as a share of the image's side
 
 
 class BandMaps(NamedTuple):
@@ -151,7 +151,10 @@ class ResizeBand(Band):
     def _build(self, like: Tensor) -> BandMaps:
         height, width = like.shape[-2:]
         self._check_fits(int(self.n), height, width)
-        sides = [(size, max(1, round(self.n * size)) if self.n < 1 else int(self.n)) for size in (height, width)]
+        sides = [
+            (size, max(1, round(self.n * size)) if isinstance(self.n, float) else int(self.n))
+            for size in (height, width)
+        ]
         down = [_bilinear(size, small).to(like) for size, small in sides]
         up = [_bilinear(small, size) for size, small in sides]
         inside = SeparableFilter(*(torch.linalg.qr(matrix).Q.T.to(like) for matrix in up))
@@ -170,26 +173,26 @@ def _bilinear(before: int, after: int) -> Tensor:
 
 @register("band")
 def low(n: Side) -> Band:
-    """The n x n lowest DCT frequencies (Sharma et al., 2019). Here and below, n under 1 is a share of the side."""
-    return RankedBand(n, "low", relative=n < 1)
+    """The n x n lowest DCT frequencies (Sharma et al., 2019). A size such as 0.25 is a share of the side."""
+    return RankedBand(n, "low", relative=isinstance(n, float))
 
 
 @register("band")
 def mid(n: Side) -> Band:
     """The n² DCT coefficients nearest to half the highest frequency."""
-    return RankedBand(n, "mid", relative=n < 1)
+    return RankedBand(n, "mid", relative=isinstance(n, float))
 
 
 @register("band")
 def high(n: Side) -> Band:
     """The n² highest DCT frequencies: an L-shaped rim."""
-    return RankedBand(n, "high", relative=n < 1)
+    return RankedBand(n, "high", relative=isinstance(n, float))
 
 
 @register("band")
 def random(n: Side, seed: Seed = 0) -> Band:
     """n² DCT coefficients drawn without replacement, the same for every image."""
-    return RankedBand(n, "random", seed, relative=n < 1)
+    return RankedBand(n, "random", seed, relative=isinstance(n, float))
 
 
 @register("band")

@@ -93,7 +93,8 @@ def profile(
     }  # fmt: skip
     design, _ = read_design(study, {})
     check_workers(workers)
-    Threat(eps, norm, "low(1)")  # refuses a norm that can have no band
+    if Threat(eps, norm).constraint.discrete:
+        raise InputError("A change to a few pixels has energy at all frequencies, so L0 has no profile. Use l1.")
     with ExitStack() as stack:
         store = Store(stack.enter_context(TemporaryDirectory()) if out is None else out, overwrite)
         session, shared = stack.enter_context(Session(device, batch_size)), Names(design.names)

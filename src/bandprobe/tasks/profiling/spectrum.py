@@ -8,6 +8,7 @@ import numpy as np
 
 from bandprobe.core.statistics import median_interval, paired_test
 from bandprobe.report.lengths import show_length
+from bandprobe.report.wording import counted
 
 RINGS = 8
 LEVEL = 0.05
@@ -67,7 +68,7 @@ def _times(ratio: float) -> str:
 
 
 def weakness(spectrum: Spectrum, name: str, norm: str) -> str:
-    """Its weakest ring, if that can be told from the strongest one of another zone."""
+    """Its weakest ring, if that can be told from all the rings of the other zones."""
     if not spectrum.right.any():
         return f"{name} gets no image right to begin with."
     distance = spectrum.distance[:, spectrum.right]
@@ -76,13 +77,23 @@ def weakness(spectrum: Spectrum, name: str, norm: str) -> str:
         return f"No single ring of frequencies fools {name} on most images."
     weakest = int(medians.argmin())
     strongest = int(np.where(zone == zone[weakest], -1, medians).argmax())
-    test, budget = _ratio(distance[[strongest]], distance[[weakest]]), show_length(medians[weakest], norm)
-    if test["p"] >= LEVEL / max(1, math.comb(len(distance), 2)):  # so many pairs could have been picked
-        unclear = f"These {test['images']:,} images show no frequencies at which {name} is clearly weaker"
+    budget = show_length(medians[weakest], norm)
+
+    def beats(ring: int) -> bool:
+        test = _ratio(distance[[ring]], distance[[weakest]])
+        return bool(test["ratio"] > 1 and test["p"] < LEVEL / max(1, math.comb(len(distance), 2)))  # for all pairs
+
+    if not beats(strongest):
+        unclear = (
+            f"On {counted(distance.shape[1], 'image')}, there are no frequencies at which {name} is clearly weaker"
+        )
         return f"{unclear}: the least budget is {budget}."
-    others = "do not fool it" if test["ratio"] > 1e6 else f"take up to {_times(test['ratio'])} as much"
-    found = f"{name} gives way most at {zone[weakest]} frequencies, at a budget of {budget}"
-    return f"{found}; {zone[strongest]} ones {others}."
+    ratio = _ratio(distance[[strongest]], distance[[weakest]])["ratio"]
+    others = "do not fool it" if ratio > 1e6 else f"take up to {_times(ratio)} as much"
+    if all(map(beats, np.flatnonzero(zone != zone[weakest]).tolist())):
+        found = f"{name} gives way most at {zone[weakest]} frequencies, at a budget of {budget}"
+        return f"{found}; {zone[strongest]} ones {others}."
+    return f"No one zone is clearly the weakest for {name}. Its rings need {budget} or more, and some {others}."
 
 
 def comparisons(spectra: list[Spectrum]) -> list[dict[str, Any]]:
