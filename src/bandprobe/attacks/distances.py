@@ -9,6 +9,7 @@ from torch import Tensor
 from bandprobe.attacks import evidence
 from bandprobe.attacks.bisection import MAX_ROUNDS, Brackets, attempt
 from bandprobe.attacks.campaign import FEW_LEFT, Campaign
+from bandprobe.attacks.escalation import MORE_EFFORT
 from bandprobe.attacks.halving import PAIR_VALUES
 from bandprobe.attacks.label_search import nearest
 from bandprobe.attacks.losses import Loss, log_odds
@@ -94,7 +95,7 @@ class LeastDistance(Attack):
                 rows = found.distance.isfinite().nonzero()[:, 0]
                 wins.along_rays(rows, (found.images - problem.region.clean)[rows], found.distance[rows], 0.003, 0.003)
         if oracle.differentiable and problem.region.norm.discrete and not oracle.costly and wins.may_go_on():
-            _swap_pixels(wins)
+            _swap_pixels(wins, self.thorough)
         plain = oracle.differentiable and _is_sound(oracle) and not problem.views and not self.thorough
         if wins.may_go_on() and not (plain and _holds(wins)):
             _challenge(wins, self.auto, problem.views, self.thorough)
@@ -176,17 +177,19 @@ def _restarted(wins: Wins, rows: Tensor, number: int) -> Tensor:
     return (1 - wins.size[rows] / before).nan_to_num(0.0)
 
 
-def _swap_pixels(wins: Wins) -> None:
-    """A gradient says little about a pixel's other colours, so try one pixel fewer by scores: first on a sample."""
-    rows, whole = _sample(wins, 16), False
+def _swap_pixels(wins: Wins, thorough: bool) -> None:
+    """A gradient says little about a pixel's other colours, so try one pixel fewer by scores, on a sample or on all."""
+    rows = wins.everyone() if thorough else _sample(wins, 16)
     with wins.charging("search by scores"):
         while len(rows := rows[wins.size[rows].isfinite() & (wins.size[rows] > 1)]):
             part = wins.part(rows, budgets := wins.size[rows] - 1).fork("swaps", wins.asked)
             part = replace(part, oracle=_for_steps(part.oracle))
             found = Square(SWAP_QUERIES, 0.2).search(part, part.region.project(wins.point[rows]))
             won = wins.test(rows, found.point, budgets)
-            pays = not whole and won.float().mean() > evidence.MATERIAL
-            rows, whole = wins.everyone() if pays else rows[won], True
+            if not thorough and won.float().mean() > evidence.MATERIAL:
+                text = f"A search by scores fooled some images of a sample with fewer pixels. {MORE_EFFORT}"
+                wins.findings.append(Finding("still_falling", text, inconclusive=True))
+            rows = rows[won & thorough]
 
 
 def _holds(wins: Wins) -> bool:

@@ -26,9 +26,8 @@ def findings(record: Any) -> list[str]:
     if not distances:
         limit = meaning(settings.eps, settings.norm, settings.image_shape)
         outcome = "right" if record.labelled else "with their answer unchanged"
-        found.append(
-            f"{attacker} leaves {'at most ' * record.is_robustness}{_of_100(record.robust_accuracy)} in 100 {outcome}, when {limit}{band}."
-        )
+        left = "at most " * record.is_robustness + _of_100(record.robust_accuracy)
+        found.append(f"{attacker} leaves {left} in 100 {outcome}, when {limit}{band}.")
     elif distances.median is None:
         found.append(f"{attacker} found no way to fool it on most of {those}{band}.")
     elif distances.attacked:

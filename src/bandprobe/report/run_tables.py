@@ -19,13 +19,9 @@ def evaluation_table(summary: Summary, record: Any) -> Table:
     for key, name in _BASELINES.items():
         if rate := record.baselines.get(key):
             rows.append([name, Rate(rate.accuracy, *rate.interval)])
+    name = record.curve_name if record.distances and record.settings.targets else record.figure_name
     for point in record.distances.marks if record.distances else record.curve:
-        rows.append(
-            [
-                f"{name}, eps {show_pixels(point.eps)}",
-                attacked(Rate(point.accuracy, *point.interval)),
-            ]
-        )
+        rows.append([f"{name}, eps {show_pixels(point.eps)}", attacked(Rate(point.accuracy, *point.interval))])
     if found := record.distances:
         median = Length.of(found.median, found.interval, record.settings.norm)
         rows.append(["Median distance of the images that are right", attacked(median)])
