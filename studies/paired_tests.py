@@ -7,6 +7,7 @@ import bandprobe as bp
 
 SIZES = (192, 96, 48, 24)
 NO_BAND, NO_DEFENSE, DEFENDED = {"band": "none"}, {"defense": "none"}, ["D2", "D3", "D4"]
+PREPROCESSORS = ["median(size=3)", "jpeg(quality=50)"]
 
 
 def family(name):
@@ -29,6 +30,18 @@ TESTS = {
     "sharma-table-2": [
         ({"band": [f"low({n})" for n in (24, 16, 8, 4)]}, NO_BAND, {"source": source})
         for source in ("white-box", "Robust", "Clean")
+    ],
+    "strong-transfer": [
+        ({"band": band}, NO_BAND, {"attack": attack, **cells})
+        for band, cells in (
+            ("low(96)", {"model": "ResNet-50", **NO_DEFENSE}),
+            ("low(96)", {"model": "ResNet-50", "defense": PREPROCESSORS}),
+            ("low(16)", {"model": "Mixup", **NO_DEFENSE}),
+            ("low(16)", {"model": "Mixup", "defense": PREPROCESSORS}),
+            ("low(16)", {"model": "PGD", "source": "Standard"}),
+            ("low(16)", {"model": "PGD", "source": "Interpolated"}),
+        )
+        for attack in ("mim", "auto")
     ],
     "pixeldefend-table": [
         ({"defense": "pixeldefend"}, NO_DEFENSE, {"model": model, "source": source})
@@ -55,6 +68,9 @@ TESTS = {
 
 if __name__ == "__main__":
     for name, tests in TESTS.items():
+        if not (Path(sys.argv[1]) / name).exists():
+            print(f"\n{name} has not been run")
+            continue
         study = bp.load_study(Path(sys.argv[1]) / name)
         print(f"\n{name}")
         for first, second, among in tests:

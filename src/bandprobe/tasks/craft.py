@@ -49,7 +49,8 @@ def craft(
             keep_mode=keep_mode,
         )  # fmt: skip
         if out is not None:
-            log.info("%s", write_crafted(crafter, files, out, overwrite, crafted.append))
+            for line in str(write_crafted(crafter, files, out, overwrite, crafted.append)).splitlines():
+                log.info("%s", line)
             return torch.cat(crafted)
         with progress_bar("Crafting", crafter.run.data.count) as advance:
             for batch in crafter.run.data.batches(crafter.run.shard_size):
