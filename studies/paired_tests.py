@@ -75,4 +75,5 @@ if __name__ == "__main__":
         print(f"\n{name}")
         for first, second, among in tests:
             found = study.compare(first, second, **among)
-            print(f"  {first} against {second} in {among}: {found.first:.1%}, {found.second:.1%}, p = {found.p:.1g}")
+            figures = f"{found.first:.1%}, {found.second:.1%}, p = {found.p_sign:.1g}"
+            print(f"  {first} against {second} in {among}: {figures}")

@@ -60,6 +60,21 @@ def test_images_are_known_by_content_and_counted_once(runs):
     )
 
 
+def test_repeats_do_not_lift_an_interval_above_that_of_the_distinct_images():
+    once = bp.evaluate(biased(), DATA, [bp.Threat(0.01), THREAT], attack="fgsm", checks=False)
+    order = torch.cat([torch.arange(80), *[once.robust.nonzero()[:, 0]] * 3])
+    padded = bp.evaluate(biased(), (DATA[0][order], DATA[1][order]), [bp.Threat(0.01), THREAT], attack="fgsm")
+    assert padded.robust_accuracy == pytest.approx(float(once.robust[order].mean())) != once.robust_accuracy
+    assert padded.interval[0] == once.interval[0] and padded.interval[1] > padded.robust_accuracy
+    assert f"80 distinct images, the figure is {once.robust_accuracy:.1%}" in " ".join(padded.warnings)
+
+    def lower_ends(run):
+        classes = sorted(run.summary["weak_spots"]["classes"], key=lambda each: each["label"])
+        return [each["interval"][0] for each in (*run.summary["curve"], *classes)]
+
+    assert lower_ends(padded) == lower_ends(once)
+
+
 def test_models_that_frame_the_same_files_differently_are_compared(net, folder):
     first, second = (bp.evaluate(net, bp.load_data(folder, size=size), THREAT, attack="fgsm") for size in (12, 15))
     assert {"other_framing", "not_robustness"} <= codes(bp.compare(first, second))
@@ -107,7 +122,7 @@ def test_too_few_images_say_how_many_would_do():
 
 def test_the_gate(runs, tmp_path, cli):
     old, new = (run.save(tmp_path / name) for run, name in zip(runs, ("old", "new"), strict=True))
-    drop = -100 * bp.compare(old, new).difference
+    drop = 100 * max(ours[1] - theirs[1] for ours, theirs in zip(runs[0].curve, runs[1].curve, strict=True))
     wanted = {(old, new, drop - 0.1): 3, (old, new, drop): 0, (new, old, 0): 0, (old, old, 0): 0, (old, new, "nan"): 2}
     assert {key: cli("compare", *key[:2], "--fail-if-worse", key[2])[0] for key in wanted} == wanted
     assert cli("compare", old, new)[0] == 0
@@ -121,13 +136,82 @@ def test_an_inconclusive_or_more_weakly_attacked_run_cannot_pass(runs, net):
     for pair in [(runs[1], doubtful), (doubtful, runs[0]), (runs[0], bp.evaluate(net, DATA, THREAT, attack="noise"))]:
         change = bp.compare(*pair)
         assert change.verdict.startswith("Inconclusive") and "inconclusive" in change.failure(100)
+        assert (change.outcome, change.images_needed) == ("inconclusive", None)
     with pytest.raises(bp.InputError, match="real labels"):
         bp.compare(*[bp.evaluate(net, DATA[0], THREAT, attack="fgsm")] * 2).failure(1)
 
 
-def test_a_budget_that_leaves_nothing_does_not_hide_a_loss():
-    change = bp.compare(*(bp.evaluate(model, DATA, [THREAT, bp.Threat(0.5)]) for model in (trained_net(), biased())))
+def test_a_budget_that_leaves_nothing_does_not_hide_a_loss(runs):
+    pair = [bp.evaluate(model, DATA, [THREAT, bp.Threat(0.5)]) for model in (trained_net(), biased())]
+    change = bp.compare(*pair)
     assert {"both_at_zero", "worse_in_part"} <= codes(change)
+    drop = -100 * bp.compare(*runs).difference
+    assert f"by {drop:.1f} points at eps 0.02" in change.failure(2) and change.failure(drop + 0.1) is None
+    assert change.verdict.startswith("The second run is worse at eps 0.02.")
+    assert bp.compare(*pair[::-1]).failure(0) is None
+    alone = bp.compare(*pair, eps=0.5)
+    assert alone.failure(2) is None and "no drop could show" in alone.doubt(2)
+
+
+def test_the_gate_on_distances_looks_beyond_the_median(net):
+    run = bp.evaluate(net, DATA, bp.Threat(), attack="shortest")
+
+    def having(distance):
+        result = edited(run)
+        result.columns = run.columns | {"distance": distance.astype(np.float32)}
+        return result
+
+    spread = np.arange(1, 81) / 1000
+    for worse in (np.where(spread < 0.03, spread / 100, spread), np.minimum(spread, 0.05)):
+        change = bp.compare(having(spread), having(worse))
+        assert change.difference == 0 and change.failure(2)
+        assert bp.compare(having(worse), having(spread)).failure(0) is None
+
+
+def test_sources_and_targets_of_one_name_are_told_apart(net):
+    def source(seed):
+        torch.manual_seed(seed)
+        return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(DATA[0][0].numel(), 4))
+
+    for name, make in (("source", source), ("targets", lambda step: (DATA[1] + step) % 4)):
+        first, same, other = (
+            bp.evaluate(net, DATA, THREAT, attack="fgsm", checks=False, **{name: make(each)}) for each in (1, 1, 2)
+        )
+        assert bp.compare(first, same).outcome == "undecided"
+        change = bp.compare(first, other)
+        assert change.outcome == "inconclusive" and f"differ in {name}" in change.warnings[0]
+
+
+def test_a_band_that_is_strict_in_one_run_names_the_option(net):
+    pair = [
+        bp.evaluate(net, DATA, bp.Threat(0.02, band="low(4)", strict=each), attack="fgsm") for each in (False, True)
+    ]
+    with pytest.raises(bp.InputError, match=r"Only the second .* --no-strict"):
+        bp.compare(*pair)
+
+
+def test_a_comparison_replaces_only_a_comparison(runs, tmp_path):
+    kept = runs[0].save(tmp_path / "kept")
+    for overwrite in (False, True):
+        with pytest.raises(bp.InputError, match="never replaces"):
+            bp.compare(*runs, out=kept, overwrite=overwrite)
+    assert bp.load_result(kept).per_image() == runs[0].per_image()
+    for pair in (runs, runs[::-1]):
+        bp.compare(*pair, out=tmp_path / "change", overwrite=True)
+    assert bp.load_result(tmp_path / "change").outcome == "better"
+
+
+def test_a_damaged_figure_is_named(runs, tmp_path):
+    for result, key in ((runs[0], "robust_accuracy"), (bp.compare(*runs), "difference")):
+        path = result.save(tmp_path / key) / "summary.json"
+        whole = json.loads(path.read_text())
+        damaged = [(whole | {key: each}, f"{key} is {each!r}") for each in (np.nan, np.inf, None, "nan")]
+        damaged += [({name: each for name, each in whole.items() if name != key}, f"{key} is missing")]
+        damaged += [(whole | {"interval": [0, each]}, f"interval.1 is {each}") for each in (np.nan, None)]
+        for summary, message in damaged:
+            path.write_text(json.dumps(summary))
+            with pytest.raises(bp.InputError, match=message):
+                bp.load_result(path.parent)
 
 
 @pytest.mark.parametrize("norm", ["linf", "l0"])

@@ -10,6 +10,7 @@ from scipy.stats import binomtest
 from study_files import other
 
 import bandprobe as bp
+from bandprobe.core.statistics import mean_test, paired_interval
 from bandprobe.engine.shard import Shard
 from bandprobe.report import study_tables
 from bandprobe.report.study_conclusions import conclusions
@@ -103,7 +104,7 @@ def test_sweeps_are_written_out_as_specs():
     ]  # fmt: skip
 
 
-def concluded(cells, digests=None, labelled=True):
+def concluded(cells, digests=None, labelled=True, clean=None):
     """From (defence, source, per-image outcomes or None if it is unfinished, inconclusive) for each cell."""
     entries = []
     for defense, source, robust, doubtful in cells:
@@ -112,7 +113,8 @@ def concluded(cells, digests=None, labelled=True):
         entry["settings"] = {"setting": source, "includes_auto": source == "white-box", "data_content": ""}
         if robust is not None:
             ids = np.arange(len(robust))
-            columns = {"robust": np.array(robust, float), "clean": np.ones(len(ids)), "name": ids}
+            columns = {"robust": np.array(robust, float), "name": ids}
+            columns["clean"] = np.full(len(ids), (clean or {}).get(defense, 1.0))
             findings = [bp.Finding("masking", "", inconclusive=True)] * doubtful
             entry["shard"] = Shard(
                 columns | {"digest": ids if digests is None else digests}, labelled, findings=findings
@@ -138,6 +140,28 @@ def test_only_a_sound_search_lets_a_defence_be_called_more_robust():
         assert "higher" not in concluded([NOTHING, *cells])
     assert "no labels" in concluded([NOTHING], labelled=False)
     assert "cannot tell" in concluded([NOTHING, ("d", "white-box", ALL, False)], digests=np.arange(20) % 2)
+
+
+def test_a_random_defence_is_judged_by_its_mean_and_not_by_counting_images():
+    base = ("none", "white-box", [1] * 140 + [0] * 60, False)
+    assert "cannot tell" in concluded([base, ("d", "white-box", [0.9] * 140 + [1] * 12 + [0] * 48, False)])
+    assert "is higher with d" in concluded([base, ("d", "white-box", [0.9] * 70 + [1] * 110 + [0] * 20, False)])
+
+
+@pytest.mark.parametrize("count", [1, 2, 12])
+@pytest.mark.parametrize("robust", [[0] * 20, ALL])
+def test_the_largest_loss_of_clean_accuracy_is_always_stated(count, robust):
+    clean = {f"d{number}": 0.95 for number in range(count - 1)} | {"last": 0.725}
+    said = concluded([NOTHING, *((name, "white-box", robust, False) for name in clean)], clean=clean)
+    assert "72.5% against 100.0%" in said
+
+
+def test_pooled_cells_are_compared_by_their_means(study):
+    found = study.compare({"defense": "Fade(share=1.0)"}, {"defense": "none"}, rate="accuracy")
+    means = study.per_image().groupby(["defense", "id"])["robust"].mean()
+    pair = means["none"].to_numpy(), means["Fade(share=1.0)"].to_numpy()
+    assert (found.p, *found.interval) == pytest.approx((mean_test(*pair), *paired_interval(*pair)), rel=1e-4, abs=0)
+    assert found.p != found.p_sign == pytest.approx(binomtest(found.wins, found.wins + found.losses).pvalue)
 
 
 def test_equal_defences_raise_few_false_alarms(monkeypatch):

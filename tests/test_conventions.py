@@ -253,3 +253,6 @@ def test_evaluating_on_the_training_images_is_noticed(folder, data, tmp_path):
     for images, noticed in ((folder, True), (data, True), (unseen, False)):
         result = bp.evaluate(trained, images, THREAT, attack="noise", checks=False)
         assert ("training_images" in codes(result)) == noticed
+    more = [torch.cat([each] * 4) for each in data]
+    said = " ".join(bp.evaluate(trained, tuple(more), THREAT, attack="noise", checks=False).warnings)
+    assert f"64 of a sample of 64 of the {len(more[0])} images" in said

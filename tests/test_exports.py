@@ -191,6 +191,36 @@ def test_auto_cites_what_it_means_in_that_setting(setting, key):
     assert re.findall(r"\{(athalye|li2023|tashiro|reza)", references) == [key]
 
 
+def typeset(result):
+    lines = paper_files(result.summary, {}, set())["section.tex"].splitlines()
+    return " ".join(line for line in lines if not line.startswith("%"))
+
+
+def test_a_comparison_names_its_runs_and_the_test_that_it_used(evaluated):
+    shares = [
+        bp.corruptions(trained_net(), patterns(12), corruption=["contrast", "fog"], spectrum=False, defense=each)
+        for each in (None, lambda images: 0 * images)
+    ]
+    flips, means = typeset(bp.compare(*[evaluated[1]] * 2, names=["old", "new"])), typeset(bp.compare(*shares))
+    assert "mcnemar" in flips and "fay2021" in flips and "sign-flip" not in flips
+    assert "sign-flip test" in means and "wilson" not in flips + means and "yin2019" not in typeset(shares[0])
+    assert rf"(\texttt{{old}}) is of {latex.code(evaluated[1].summary['settings']['model'])}" in flips
+
+
+def test_every_note_is_typeset_and_the_inconclusive_ones_first():
+    warnings = [*(f"Remark {number}." for number in range(10)), "Inconclusive: 5% fell."]
+    summary = {"kind": "evaluation", "verdict": "", "versions": {"bandprobe": "1"}, "settings": {}}
+    files = paper_files(summary | {"warnings": warnings}, {}, set())
+    assert "\\paragraph{Notes.}\nInconclusive: 5\\% fell.\n" in files["section.tex"]
+    assert all(f"\n{each}\n" in files["section.tex"] + files["appendix.tex"] for each in warnings[:-1])
+
+
+def test_a_search_without_gradients_is_claimed_only_if_it_ran():
+    for attack, ran in (("auto", True), ("auto(passes=2)", False)):
+        result = bp.evaluate(trained_net(), patterns(24), bp.Threat(0.02), attack=attack, checks=False)
+        assert ("andriushchenko" in typeset(result)) == ran
+
+
 def test_a_transfer_matrix_with_one_source_has_coloured_cells():
     values = {"rows": ["a"], "columns": ["b", "c"], "relative": False, "panels": [{"title": "", "rates": [[0.9, 1]]}]}
     study_charts.matrices(figure := Figure((4, 2), dpi=40), values)

@@ -40,9 +40,21 @@ def test_the_interval_covers_the_truth():
         assert chances[(lower <= gain - loss) & (gain - loss <= upper)].sum() >= 0.95
 
 
-def test_shares_get_students_interval():
-    first, second = np.random.default_rng(0).random((2, 40))
-    assert paired_interval(first, second) == pytest.approx(tuple(stats.ttest_rel(second, first).confidence_interval()))
+def test_on_many_shares_the_interval_is_nearly_students():
+    first, second = np.random.default_rng(0).random((2, 1000))
+    wanted = tuple(stats.ttest_rel(second, first).confidence_interval())
+    assert paired_interval(first, second) == pytest.approx(wanted, abs=5e-4)
+
+
+def test_on_shares_the_interval_agrees_with_the_test_and_covers_the_truth():
+    random = np.random.default_rng(0)
+    for count in (1, 3, 4, 6, 10, 40, 300):
+        runs = random.binomial(16, [[0.5], [0.45]], (500, 2, count)) / 16
+        lower, upper = np.transpose([paired_interval(*each) for each in runs])
+        assert ((lower > 0) | (upper < 0)).tolist() == [mean_test(*each) < 0.05 for each in runs]
+        assert np.mean((lower <= -0.05) & (upper >= -0.05)) >= 0.94
+    lower, upper = paired_interval(np.ones(4), np.full(4, 69 / 70))
+    assert lower < -1 / 70 < 0 < upper
 
 
 @pytest.mark.parametrize(("difference", "flipping"), [(0.01, 0.01), (0.02, 0.1), (0.1, 0.3), (0.25, 0.25)])

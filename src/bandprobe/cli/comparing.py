@@ -16,10 +16,12 @@ def compare(
     second: Annotated[Path, Argument(help="The folder of the later run, on the same images.")],
     fail_if_worse: Annotated[
         float | None,
-        Option(metavar="POINTS", help="Exit with 3 if the second is lower by more points than this, at p < 0.05."),
+        Option(
+            metavar="POINTS", help="Exit with 3 if the second is shown to be lower by more than this at any budget."
+        ),
     ] = None,
     eps: Annotated[
-        str | None, Option(help="The budget to compare at. Left out, the largest shared, or the median distance.")
+        str | None, Option(help="The one budget to compare and gate at. Left out, all that the runs share.")
     ] = None,
     out: Annotated[Path | None, Option(help="Also write a page and tables to this folder.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the comparison in that folder.")] = False,
@@ -35,6 +37,5 @@ def compare(
     if reason := change.failure(fail_if_worse):
         print(f"Failed: {reason}.", file=sys.stderr)
         raise typer.Exit(BELOW_GATE)
-    drop = -100 * change.interval[0]
-    doubt = f", though these images cannot rule out a drop of {drop:.1f} points" if drop > fail_if_worse else ""
-    print(f"Passed{doubt}.", file=sys.stderr)
+    doubt = change.doubt(fail_if_worse)
+    print(f"Passed, though {doubt}." if doubt else "Passed.", file=sys.stderr)

@@ -24,6 +24,7 @@ OUTPUTS = {
     "compare": (*_PAGE, "rows.npz", "classes.csv"), "craft": ("summary.json", "per_image.csv"),
     "export": ("cells.csv",),
 }  # fmt: skip
+_DERIVED = ("compare", "export")  # made from other runs in a moment, so they replace only their own kind
 _STORED = re.compile(
     r"store/(study\.json|probe\.npz|\d{9}\.npz|models/\w{16}-\w{16}\.npz"
     r"|(cells|images)/\w{16}/(\d{9}\.npz|whole\.npz|probes\.json))"
@@ -136,7 +137,7 @@ def claimed_folder(
         if earlier and (held := {name for name in folder.own - {IDENTITY} if (root / name).exists()}):
             same = earlier == identity or (earlier["format"] <= FORMAT and continues(earlier))
             if overwrite or not same:
-                _check_replaceable(root, held, identity["command"], inputs)
+                _check_replaceable(root, held, identity["command"], earlier["command"], inputs)
             if overwrite:
                 folder.remove(folder.own - {IDENTITY, *WEIGHTS})  # old weights stay until new ones replace them
             elif same:
@@ -163,7 +164,7 @@ def _difference(earlier: Identity, identity: Identity) -> str:
     return f"it differs in: {', '.join(key for key in keys if earlier.get(key) != identity.get(key))}"
 
 
-def _check_replaceable(root: Path, held: set[str], command: str, inputs: Iterable[Path]) -> None:
+def _check_replaceable(root: Path, held: set[str], command: str, earlier: str, inputs: Iterable[Path]) -> None:
     if command != "train" and held & {WEIGHTS[0], "checkpoint.safetensors"}:
         raise InputError(f"{root} holds trained weights, which only a new training replaces. Choose another folder.")
     files = [root.resolve() / name for name in held]
@@ -171,3 +172,5 @@ def _check_replaceable(root: Path, held: set[str], command: str, inputs: Iterabl
     for path in inputs:
         if path.resolve() in touched:
             raise InputError(f"This run reads {path}, so it cannot replace what {root} holds. Choose another folder.")
+    if command in _DERIVED and earlier != command:
+        raise InputError(f"{root} holds a run of `{earlier}`, which `{command}` never replaces. Choose another folder.")

@@ -9,6 +9,8 @@ import numpy as np
 
 LEVEL = 0.05  # of every test, and the share of the time that an interval may miss
 POWER = 0.8  # the chance of showing a real difference, for which the number of images is worked out
+SIGN, SIGN_FLIP = "sign", "sign-flip"  # the tests of a difference in means
+_TIE = 1e-6  # scores are float32, so nearer ones are equal
 _Z = NormalDist().inv_cdf(1 - LEVEL / 2)
 
 
@@ -18,6 +20,13 @@ def wilson_interval(rate: float, count: int) -> tuple[float, float]:
     half = math.sqrt(weight * (rate * (1 - rate) + weight / 4))
     lower, upper = ((rate + weight / 2 + sign * half) / (1 + weight) for sign in (-1, 1))
     return (0.0 if rate == 0 else lower), (1.0 if rate == 1 else upper)
+
+
+def rate_interval(scores: np.ndarray, distinct: np.ndarray) -> tuple[float, float]:
+    """Covers Wilson's interval of the mean of all rows, and of the `distinct` ones. Repeats narrow neither."""
+    means = (float(each.mean(dtype=np.float64)) for each in (scores, scores[distinct]))
+    lower, upper = zip(*(wilson_interval(mean, len(distinct)) for mean in means), strict=True)
+    return min(lower), max(upper)
 
 
 def median_interval(values: np.ndarray) -> tuple[float, float, float]:
@@ -39,41 +48,58 @@ class Paired(NamedTuple):
     p: float
 
 
-def paired_test(first: np.ndarray, second: np.ndarray) -> Paired:
-    """The exact sign test, which on zeros and ones is McNemar's."""
+def sign_test(wins: int, losses: int) -> float:
+    """Exact and two-sided."""
     from scipy.special import bdtr
 
-    wins, losses = (int((gap > 1e-6).sum()) for gap in (first - second, second - first))
-    p = min(1.0, 2 * float(bdtr(min(wins, losses), wins + losses, 0.5)))
-    return Paired(float(first.mean(dtype=np.float64)), float(second.mean(dtype=np.float64)), wins, losses, p)
+    return min(1.0, 2 * float(bdtr(min(wins, losses), wins + losses, 0.5)))
+
+
+def paired_test(first: np.ndarray, second: np.ndarray) -> Paired:
+    """The sign test, which on zeros and ones is McNemar's."""
+    wins, losses = (int((gap > _TIE).sum()) for gap in (first - second, second - first))
+    means = float(first.mean(dtype=np.float64)), float(second.mean(dtype=np.float64))
+    return Paired(*means, wins, losses, sign_test(wins, losses))
+
+
+def mean_method(first: np.ndarray, second: np.ndarray) -> str:
+    """The test for a difference in means. On shares, the sign test would take a small gain to cancel a large loss."""
+    gaps = second.astype(np.float64) - first
+    return SIGN if (np.abs(gaps - gaps.round()) <= _TIE).all() else SIGN_FLIP
 
 
 def mean_test(first: np.ndarray, second: np.ndarray) -> float:
     """The two-sided p-value of the difference in means, by flipping the sign of each image's difference.
 
-    On zeros and ones that is the exact sign test. On shares, where the sign test would take a small gain to cancel a
-    large loss, it is the normal approximation, corrected for continuity.
+    On zeros and ones that is the exact sign test, and on shares the normal approximation, corrected for continuity.
     """
-    sizes = np.abs(gaps := second.astype(np.float64) - first)
-    if not (moved := sizes > 1e-6).any() or (sizes[moved] == 1).all():
+    if mean_method(first, second) == SIGN:
         return paired_test(first, second).p
-    return math.erfc(max(0.0, abs(gaps.sum()) - sizes[moved].mean()) / math.sqrt(2 * np.square(gaps).sum()))
+    gaps = second.astype(np.float64) - first
+    return math.erfc(max(0.0, abs(gaps.sum()) - _continuity(gaps)) / math.sqrt(2 * np.square(gaps).sum()))
 
 
 def paired_interval(first: np.ndarray, second: np.ndarray) -> tuple[float, float]:
-    """The 95% interval of the mean of `second - first`.
+    """The 95% interval of the mean of `second - first`, which leaves out 0 exactly when `mean_test` rejects.
 
-    On zeros and ones it is the melded interval (Fay and Lumbard, 2021), which leaves out 0 exactly when the sign test
-    rejects. On shares it is Student's.
+    On zeros and ones it is the melded interval (Fay and Lumbard, 2021). On shares it holds each difference that the
+    test does not reject once that is taken off every image's.
     """
-    from scipy.special import stdtrit
-
     gaps, count = second.astype(np.float64) - first, len(first)
-    if (gaps == gaps.round()).all():
-        gained, lost = int((gaps > 0).sum()), int((gaps < 0).sum())
+    if mean_method(first, second) == SIGN:
+        gained, lost = int((gaps > _TIE).sum()), int((gaps < -_TIE).sum())
         return _melded_lower(gained, lost, count), -_melded_lower(lost, gained, count)
-    half = stdtrit(count - 1, 1 - LEVEL / 2) * gaps.std(ddof=1) / math.sqrt(count) if count > 1 else 2.0
+    if count <= _Z**2:  # so few images reject nothing
+        return -1.0, 1.0
+    # The root of count * half - step = z * sqrt(count * (variance + half ** 2)).
+    step, room = _continuity(gaps), count - _Z**2
+    half = (step + _Z * math.sqrt(step**2 / count + room * gaps.var())) / room
     return max(-1.0, float(gaps.mean() - half)), min(1.0, float(gaps.mean() + half))
+
+
+def _continuity(gaps: np.ndarray) -> float:
+    """Half of what a typical flip changes the sum by."""
+    return float(np.abs(gaps[np.abs(gaps) > _TIE]).mean())
 
 
 def _melded_lower(gained: int, lost: int, count: int) -> float:

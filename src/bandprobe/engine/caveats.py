@@ -23,8 +23,9 @@ def caveats(data: Data, info: ModelInfo) -> list[Finding]:
         found.append(Finding("all_classes", text))
     seen, tried = among_training_images(data, info.files) if isinstance(data, IndexedData) else (0, 0)
     if seen:
+        which = f"the {tried} images" if tried == data.count else f"a sample of {tried} of the {data.count:,} images"
         text = (
-            f"The model was trained on {seen} of the {tried} images that were compared, so the figures flatter it. "
+            f"The model was trained on {seen} of {which}, so the figures flatter it. "
             "Evaluate it on images that it has not seen."
         )
         found.append(Finding("training_images", text))

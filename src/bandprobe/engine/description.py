@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from bandprobe.core.fingerprints import fingerprint
 from bandprobe.core.registry import ObjectName, spec_of
 from bandprobe.core.specs import command_line
 from bandprobe.data.file_data import FileData
@@ -30,11 +31,23 @@ def settings_of(run: Run) -> dict[str, Any]:
         "detector": run.detector and run.detector.spec, "seed": spec.seed, "judge_draws": run.judge.draws,
         "shard_size": run.shard_size, "save_images": spec.save_images,
         "model_fingerprint": session.fingerprint(session.model(spec.model).given),
+        **_fingerprints(run),
         "data_fingerprint": session.once(("identity", run.images), run.data.identity),
         "queries": spec.queries,
         "files_fingerprint": content_of(run) if isinstance(run.data, FileData) else None,
         "batch_size": run.model.limit.size, "device": str(run.device),
     }  # fmt: skip
+
+
+def _fingerprints(run: Run) -> dict[str, str | None]:
+    """Of the settings whose names do not tell two of them apart."""
+    session, info = run.session, run.images.info
+    parts: dict[str, Sequence[object]] = {
+        "sources": [session.fingerprint(session.model(each).given) for each in run.spec.sources],
+        "attack": [session.fingerprint(each) for each in run.attacks if each.is_users()],
+        "among": sorted(each - (info.classes == 1001) for each in info.among or ()),  # less a background class
+    }
+    return {f"{name}_fingerprint": fingerprint(each) if each else None for name, each in parts.items()}
 
 
 def _budgets(spec: RunSpec) -> list[float]:

@@ -33,6 +33,7 @@ def figures(run: dict[str, Any]) -> Table:
         "Differences",
         ["Figure", "First", "Second", "Change, points", "p"],
         [[row["name"], *_cells(row), Difference(row["difference"], *row["interval"]), _p(row)] for row in rows],
+        note="The comparison is inconclusive, so these differences show nothing." * run["inconclusive"],
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from bandprobe.core.specs import show_pixels
+from bandprobe.core.statistics import SIGN, SIGN_FLIP
 from bandprobe.report.citations import papers_of
 from bandprobe.report.latex import code, prose
 from bandprobe.report.study_labels import norm_name
@@ -25,8 +26,8 @@ _RECIPE = (
 )
 _AUTO = {  # what it means in each setting
     "white-box": r"In the white box, \texttt{auto} is bandprobe's adaptive search, not AutoAttack. It aims at the "
-    r"likeliest wrong classes~\cite{croce2020reliable}, replaces gradients that mislead~\cite{athalye2018obfuscated}, "
-    r"and tests a sample of the surviving images with a search that needs none~\cite{andriushchenko2020square}.",
+    r"likeliest wrong classes~\cite{croce2020reliable} and replaces gradients that "
+    r"mislead~\cite{athalye2018obfuscated}.",
     "grey-box": _RECIPE,
     "transfer": _RECIPE,
     "scores-only": r"With scores alone, \texttt{auto} builds on random search~\cite{andriushchenko2020square} and, "
@@ -34,21 +35,27 @@ _AUTO = {  # what it means in each setting
     "labels-only": r"With labels alone, \texttt{auto} estimates the boundary's normal~\cite{chen2020hopskipjump} and "
     r"searches along an arc~\cite{reza2023cgba}.",
 }
+_GRADIENT_FREE = (
+    r" It also tested a sample of the images with a search that needs no gradient~\cite{andriushchenko2020square}."
+)
 _BY_KIND = {
     "profile": r"The bands follow Sharma et al.~\cite{sharma2019effectiveness}, and the sensitivity to single "
     r"frequencies Yin et al.~\cite{yin2019fourier}.",
     "rings": r"The search was repeated with the perturbation confined to each ring of DCT frequencies, much as "
     r"Sharma et al.~\cite{sharma2019effectiveness} confined theirs to bands.",
-    "corruptions": r"The corruptions follow Hendrycks and Dietterich~\cite{hendrycks2019benchmarking}, and the "
-    r"comparison of spectra Yin et al.~\cite{yin2019fourier}.",
-    "comparison": r"Both runs used the same images, so the tests are paired~\cite{mcnemar1947note}.",
+    "corruptions": r"The corruptions follow Hendrycks and Dietterich~\cite{hendrycks2019benchmarking}.",
 }
+_SPECTRA = r"The comparison of spectra follows Yin et al.~\cite{yin2019fourier}."
 _INTERVALS = r"The 95\% interval of a rate is Wilson's~\cite{wilson1927probable}."
 _MEDIANS = r"The 95\% interval of a median comes from order statistics, and assumes no distribution."
-_TESTS = (
-    r"Each comparison is an exact sign test on the same images~\cite{mcnemar1947note}, and each $p$ is adjusted for "
-    r"all the tests of its experiment by Holm's method~\cite{holm1979simple}."
-)
+_TESTS = {  # with what each is used on, and its interval
+    SIGN: ("each image is right or wrong", r"the exact sign test~\cite{mcnemar1947note}",
+           r"the melded one~\cite{fay2021confidence}"),
+    SIGN_FLIP: ("an image's score is a share", "the sign-flip test of the mean, by its normal approximation",
+                "found by inverting that test"),
+}  # fmt: skip
+_DISTANCE_TESTS = r"Distances are compared image by image, with the exact sign test~\cite{mcnemar1947note}."
+_HOLM = r"is adjusted for {} by Holm's method~\cite{{holm1979simple}}."
 
 
 def setup_of(runs: Sequence[Mapping[str, Any]]) -> Setup:
@@ -91,18 +98,29 @@ def paragraphs(summary: Mapping[str, Any]) -> list[str]:
         for name, setup in setups.items():
             heading = rf"\paragraph{{{prose(name)}.}} " if several else ""
             found += [heading + " ".join(_stated(setup)), prose(" ".join(summary["conclusions"].get(name, [])))]
-        tested = any(each["test"] for each in summary["standings"])
-        closing = [_INTERVALS, *[_TESTS] * tested]
+        tests = [each["test"] for each in summary["standings"] if each["test"]]
+        closing = [_INTERVALS, *_tests([each for each in tests if each["difference"] is not None])]
+        closing += [_DISTANCE_TESTS] * any(each["difference"] is None for each in tests)
+        closing += [f"Each $p$ {_HOLM.format('all the tests of its experiment')}"] * bool(tests)
         if summary["finished"] < summary["cells"]:
             closing.append(prose(f"Only {summary['finished']:,} of the {summary['cells']:,} cells are finished."))
+    elif summary["kind"] == "comparison":
+        setups = {"": setup_of([run["settings"] | {"images": summary["images"]} for run in summary["runs"]])}
+        found = [" ".join([*_stated(setups[""]), _runs(summary["runs"])]), prose(summary["verdict"])]
+        closing = [_BY_KIND["corruptions"]] * (summary["axis"] == "severity")
+        closing += [*_tests([summary, *summary["parts"], *summary["classes"]])]
+        closing += [f"Every $p$ but the main figure's {_HOLM.format('the others of its table')}"]
     else:
         setups = {"": setup_of([{"images": summary.get("images"), **summary["settings"]}])}
         found = [" ".join(_stated(setups[""])), prose(summary["verdict"])]
         rings = summary["kind"] == "profile" and setups[""]["distances"]
-        closing = [_BY_KIND.get("rings" if rings else summary["kind"], ""), _INTERVALS]
-    closing += [_MEDIANS] * any(setup["distances"] for setup in setups.values())
+        closing = [_BY_KIND.get("rings" if rings else summary["kind"], "")]
+        closing += [_SPECTRA] * bool(summary["kind"] == "corruptions" and summary.get("spectrum")) + [_INTERVALS]
+    if summary["kind"] != "comparison":
+        closing += [_MEDIANS] * any(setup["distances"] for setup in setups.values())
+    auto = _AUTO | {"white-box": _AUTO["white-box"] + _GRADIENT_FREE * bool(summary.get("gradient_free_search"))}
     closing[:0] = dict.fromkeys(
-        _RECIPE if summary["kind"] == "detection" else _AUTO[setting]  # its named attacks do not know the detector
+        _RECIPE if summary["kind"] == "detection" else auto[setting]  # its named attacks do not know the detector
         for setup in setups.values()
         for setting, specs in setup["attacks"].items()
         if any(spec.partition("(")[0] == "auto" for spec in specs)
@@ -114,6 +132,26 @@ def paragraphs(summary: Mapping[str, Any]) -> list[str]:
         made += f", with this command:\n\\begin{{flushleft}}\\small\n{code(command)}\n\\end{{flushleft}}"
     closing.append(made if command else f"{made}.")
     return [each for each in (*found, " ".join(filter(None, closing))) if each]
+
+
+def _tests(rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """The paired tests that these differences in rates got."""
+    used = [wording for method, wording in _TESTS.items() if any(row.get("method") == method for row in rows)]
+    for case, test, interval in used:
+        opening = f"Where {case}, rates" if len(used) > 1 else "Rates"
+        yield f"{opening} are compared on the same images with {test}."
+        yield rf"The 95\% interval of a difference is {'then ' * (len(used) > 1)}{interval}."
+
+
+def _runs(runs: Sequence[Mapping[str, Any]]) -> str:
+    def described(run: Mapping[str, Any]) -> str:
+        settings = run["settings"]
+        weights = f" with the weights {code(str(settings['weights']))}" if settings.get("weights") else ""
+        defences = f" behind {_few(map(code, settings['defenses']))}" if settings["defenses"] else ""
+        name = "" if run["name"] == settings["model"] else f" ({code(run['name'])})"
+        return f"{name} is of {code(settings['model'])}{weights}{defences}"
+
+    return "The first run{}, and the second{}.".format(*map(described, runs))
 
 
 def _stated(setup: Setup) -> Iterator[str]:

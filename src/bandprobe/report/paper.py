@@ -15,6 +15,7 @@ from bandprobe.report.tables import Table
 
 MOST_FLOATS = 12  # in the section. LaTeX holds back only so many, and a paper has room for fewer
 MOST_BLOCKS = 3  # of a table in the section. A longer one goes to the appendix
+MOST_NOTES = 8  # in the section, with the inconclusive ones first. The rest go to the appendix
 LONGEST_CAPTION = 400  # letters of a title
 _MAIN = r"""% A preview: pdflatex main && bibtex main && pdflatex main && pdflatex main
 \documentclass[twocolumn]{article}
@@ -56,11 +57,13 @@ def paper_files(summary: Mapping[str, Any], parts: Mapping[str, Drawing | Table]
             appendix.append("\\par\\medskip\n".join([first, *bodies[1:]]))
         else:
             floats += _floats(kind, caption, bodies, wide, rf"{kind[:3]}:\bandprobedir/{stem}")
-    text = "\n\n".join(map(_filled, paragraphs(summary)))
+    notes = sorted(dict.fromkeys(summary.get("warnings", ())), key=lambda note: not note.startswith("Inconclusive"))
+    if later := notes[MOST_NOTES:]:
+        notes[MOST_NOTES:] = [f"The appendix has {len(later):,} more."]
+        appendix.append(f"\\begin{{sloppypar}}\n{_notes('Further notes', later)}\n\\end{{sloppypar}}")
+    text = "\n\n".join([*map(_filled, paragraphs(summary)), *[_notes("Notes", notes)] * bool(notes)])
     keys = [key for cited in re.findall(r"\\cite\{([\w,]+)\}", text) for key in cited.split(",")]
-    notes = [f"Command: {summary['command']}"] if summary.get("command") else []
-    notes += [f"Note: {warning}" for warning in summary.get("warnings", ())]
-    comments = "".join(f"% {printable(note)}\n" for note in notes)
+    comments = f"% Command: {printable(summary['command'])}\n" if summary.get("command") else ""
     return {
         "main.tex": _MAIN,
         "section.tex": f"{_USE}{comments}\n\\begin{{sloppypar}}\n{text}\n\\end{{sloppypar}}\n\n" + "\n".join(floats),
@@ -68,6 +71,10 @@ def paper_files(summary: Mapping[str, Any], parts: Mapping[str, Drawing | Table]
         "references.bib": bibliography(keys, summary["versions"]["bandprobe"]),
         **{f"{stem}.pdf": part.pdf for stem, part in parts.items() if isinstance(part, Drawing)},
     }
+
+
+def _notes(heading: str, notes: Sequence[str]) -> str:
+    return f"\\paragraph{{{heading}.}}\n" + "\n\n".join(_filled(prose(note)) for note in notes)
 
 
 def _set(stem: str, part: Drawing | Table) -> tuple[str, str, list[str], bool]:

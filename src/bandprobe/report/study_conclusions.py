@@ -16,7 +16,7 @@ from bandprobe.report.study_labels import (
     varying,
 )
 from bandprobe.report.tables import Difference, Table
-from bandprobe.report.wording import listing, p_value, percent
+from bandprobe.report.wording import listing, p_value, percent, tests_named
 
 LEVEL = 0.05
 MOST_SUBJECTS = 8  # that get a sentence of their own. The table has them all
@@ -40,6 +40,7 @@ def conclusions(standings: list[Row], baseline: Mapping[str, str]) -> list[str]:
                 f"The {own[0]['images']:,} images cannot tell {_names(rest, keys, 'or')} from "
                 f"{_baseline_name(baseline)} by {_name_of_rate(rest)}. That does not show that they are equal."
             )
+        sentences.append(_clean_losses([*left, *alike], keys))
         if len(subjects) != 1:
             sentences += _ranked(own, keys, places, by_attack=not set(baseline) <= {"model", "defense"})
     return [each for each in (*sentences, *_caveats(standings, keys)) if each]
@@ -50,8 +51,8 @@ def outcome(standing: Row) -> str:
     test = standing["test"]
     if standing["inconclusive"] or test["baseline"]["inconclusive"]:
         return "inconclusive"
-    direction = test["higher"] - test["lower"]
-    # Except with zeros and ones, a few large changes can outweigh many small ones the other way.
+    direction = test["higher"] - test["lower"] if test["difference"] is None else test["difference"]
+    # Medians, and rates over repeated images, can point the other way.
     ours, theirs = (estimate_of(each).value for each in (standing, standing | test["baseline"]))
     if test["adjusted_p"] >= LEVEL or (ours < theirs if direction > 0 else ours > theirs):
         return "undecided"
@@ -71,7 +72,7 @@ def tests_tables(standings: list[Row], baseline: Mapping[str, str]) -> Iterator[
         figures = [_name_of_rate(own).capitalize(), f"{_baseline_name(baseline)} (baseline)"]
         figures += ["Images farther / nearer" if distances else "Difference (points)", "Adjusted p", "Outcome"]
         title = titled(f"Tests against {_baseline_name(baseline)}", own, keys)
-        note = "Each is an exact sign test on the same images."
+        note = f"Each is {tests_named(each['test']['method'] for each in own)} on the same images."
         note += f" Holm's method adjusts p, but not the intervals, for the {count:,} tests." * (count > 1)
         yield Table(title, [*(LABELS[key] for key in keys), *figures], rows, len(keys), note=note)
 
@@ -151,7 +152,7 @@ def _against(tested: list[Row], keys: list[str], places: list[str], baseline: Ma
         yield f"The {first['images']:,} images cannot tell {ours} from {theirs} by {rate} {ending}."
     if doubtful := by_outcome.get(("inconclusive",)):
         yield f"Nothing follows for {ours} against {theirs} {where(doubtful, False)}: an attack was inconclusive."
-    if decided and (change := _clean_change(first)):
+    if change := _clean_change(min(tested, key=_clean_gain)):
         yield change
 
 
@@ -162,6 +163,24 @@ def _p(standing: Row) -> str:
 def _clean_change(standing: Row) -> str:
     ours, theirs = (percent(each["clean_accuracy"]) for each in (standing, standing["test"]["baseline"]))
     return "" if ours == theirs else f"Clean accuracy is {ours} against {theirs}."
+
+
+def _clean_gain(standing: Row) -> float:
+    return float(standing["clean_accuracy"] - standing["test"]["baseline"]["clean_accuracy"])
+
+
+def _clean_losses(subjects: list[list[Row]], keys: list[str]) -> str:
+    """For subjects with no passage of their own, the largest loss first."""
+    worst = sorted((min(tested, key=_clean_gain) for tested in subjects), key=_clean_gain)
+    losses = [
+        f"{_subject(each, keys)} ({percent(each['clean_accuracy'])} against "
+        f"{percent(each['test']['baseline']['clean_accuracy'])})"
+        for each in worst
+        if _clean_gain(each) < 0 and _clean_change(each)
+    ]
+    if len(losses) > MOST_SUBJECTS:
+        losses[MOST_SUBJECTS - 1 :] = [f"{len(losses) - MOST_SUBJECTS + 1:,} others that lose no more"]
+    return f"Clean accuracy is lower with {listing(losses)}." if losses else ""
 
 
 def _ranked(standings: list[Row], keys: list[str], places: list[str], by_attack: bool) -> list[str]:

@@ -3,9 +3,10 @@
 import html
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from bandprobe.core.errors import printable
+from bandprobe.core.statistics import SIGN, SIGN_FLIP
 
 Rows = list[tuple[str, str]]
 
@@ -20,6 +21,11 @@ def span(interval: Sequence[float]) -> str:
 
 def p_value(p: float) -> str:
     return "p < 0.001" if p < 0.001 else f"p = {p:.2g}"
+
+
+def tests_named(methods: Iterable[str]) -> str:
+    names, used = {SIGN: "an exact sign test", SIGN_FLIP: "a sign-flip test of the mean"}, set(methods)
+    return " or, where scores are shares, ".join(name for method, name in names.items() if method in used)
 
 
 def listing(names: Sequence[str], last: str = "and") -> str:

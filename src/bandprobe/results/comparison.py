@@ -11,10 +11,10 @@ from bandprobe.core.errors import InputError, printable, quoted
 from bandprobe.core.files import write_arrays, write_json, write_table
 from bandprobe.core.findings import Finding
 from bandprobe.core.folders import Folder
-from bandprobe.core.statistics import LEVEL, holm, images_needed, mean_test, paired_interval, paired_test
+from bandprobe.core.statistics import LEVEL, holm, images_needed, mean_method, mean_test, paired_interval, paired_test
 from bandprobe.engine.shard import Columns, Shard
 from bandprobe.report.comparison_tables import points, points_span
-from bandprobe.report.wording import Rows, p_value, percent
+from bandprobe.report.wording import Rows, listing, p_value, percent
 from bandprobe.results.figures import common, short
 from bandprobe.results.measures import Measure, Scores, Side
 from bandprobe.results.stored import Saveable, write_report
@@ -57,7 +57,7 @@ class Comparison(Saveable):
 
     @property
     def outcome(self) -> str:
-        """What the second run is shown to be: "better", "worse" or "undecided"."""
+        """What the second run is shown to be: "better", "worse", "undecided" or "inconclusive"."""
         return str(self.summary["outcome"])
 
     @property
@@ -77,9 +77,19 @@ class Comparison(Saveable):
             raise InputError("The gate needs real labels, and the runs have none. Give class folders or a CSV.")
         if self.inconclusive:
             return "the comparison is inconclusive"
-        if self.outcome == "worse" and round(-100 * self.difference - allowed, 4) > 0:
-            return f"the second run is lower by {-100 * self.difference:.1f} points, and {allowed:g} are allowed"
+        fallen = [row for row in _gated(self.summary) if _outcome(row) == "worse"]
+        worst = min(fallen, key=lambda row: row["difference"], default=None)
+        if worst and round((drop := -100 * worst["difference"]) - allowed, 4) > 0:
+            return f"the second run is lower by {drop:.1f} points {_where(worst)}, and {allowed:g} are allowed"
         return None
+
+    def doubt(self, allowed: float) -> str | None:
+        """What passing that gate leaves open, if anything."""
+        rows = _gated(self.summary)
+        if not any(row["first"] or row["second"] for row in rows):
+            return "neither model keeps any image, so no drop could show"
+        drop = -100 * min(row["interval"][0] for row in rows)
+        return f"these images cannot rule out a drop of {drop:.1f} points" if drop > allowed else None
 
     def per_image(self) -> dict[str, list[Any]]:
         """The columns of per_image.csv, ready for `pandas.DataFrame`."""
@@ -113,6 +123,15 @@ class Comparison(Saveable):
         write_report(folder)
 
 
+def _gated(summary: dict[str, Any]) -> list[dict[str, Any]]:
+    """The figure, and the other budgets with adjusted p. Only drops count, so each adds 2.5% of false alarms."""
+    return [summary, *(row for row in summary["parts"] if row.get("gated"))]
+
+
+def _where(row: dict[str, Any]) -> str:
+    return str(row["condition"].partition(", the median")[0] if "condition" in row else f"a{row['name'][1:]}")
+
+
 def check_allowed(allowed: float) -> None:
     if isinstance(allowed, bool) or not isinstance(allowed, int | float) or not 0 <= allowed <= 100:
         raise InputError(f"The drop allowed is {quoted(allowed)}. Give percentage points from 0 to 100, such as 2.")
@@ -127,9 +146,10 @@ def compared(
     parts = ({"Clean accuracy": [side["clean"] for side in sides]} if labelled else {}) | measure.parts
     others = _adjusted([{"name": name, **_change(scores)} for name, scores in parts.items()])
     for row, scores in zip(others, parts.values(), strict=True):
-        row["interval"] = list(paired_interval(*scores))
-    classes, outcome = _classes(columns), _outcome(whole)
+        row |= {"interval": list(paired_interval(*scores)), "gated": measure.gated and row["name"] in measure.parts}
+    classes = _classes(columns)
     findings = [*_of_runs(sides), *measure.findings, *findings, *_remarks(whole, others, classes)]
+    outcome = "inconclusive" if any(each.inconclusive for each in findings) else _outcome(whole)
     runs = [{"name": name, **{key: side.run.summary[key] for key in ("verdict", "settings")}}
             for name, side in zip(names, sides, strict=True)]  # fmt: skip
     summary = {
@@ -138,6 +158,7 @@ def compared(
         "images_needed": _needed(measure.scores) if outcome == "undecided" else None, "parts": others,
         "distances": measure.distances and _moved(measure.distances), "classes": classes, "flipped": _flipped(columns),
         "axis": measure.axis, "curves": measure.curves, "runs": runs,
+        "gradient_free_search": all(side.run.summary.get("gradient_free_search") for side in sides),
         "settings": dict(zip(ORDINALS, names, strict=True)), "command": command,
         **common(Shard(columns, labelled), sorted(findings, key=lambda each: not each.inconclusive)),
     }  # fmt: skip
@@ -160,6 +181,7 @@ def _change(scores: Scores) -> dict[str, Any]:
     return {
         "images": len(scores[0]), "first": test.first, "second": test.second, "difference": test.second - test.first,
         "gained": test.losses, "lost": test.wins, "p": test.p, "p_mean": mean_test(*scores),
+        "method": mean_method(*scores),
     }  # fmt: skip
 
 
@@ -230,7 +252,7 @@ def _of_runs(sides: list[Side]) -> list[Finding]:
 def _remarks(whole: dict[str, Any], parts: list[dict[str, Any]], classes: list[dict[str, Any]]) -> list[Finding]:
     findings = []
     if not whole["first"] and not whole["second"]:
-        text = "Neither model keeps any image, so this cannot tell them apart. Compare them under a milder threat."
+        text = "Both score 0 by the main figure, so it cannot tell them apart. Compare them under a milder threat."
         findings.append(Finding("both_at_zero", text))
     fallen = [
         f"{row['name'].lower()} ({points(row['difference'])} points)" for row in parts if _outcome(row) == "worse"
@@ -244,14 +266,20 @@ def _remarks(whole: dict[str, Any], parts: list[dict[str, Any]], classes: list[d
 
 def _sentence(summary: dict[str, Any]) -> str:
     outcome, count = summary["outcome"], summary["images"]
-    opening = "These images show no clear difference." if outcome == "undecided" else f"The second run is {outcome}."
+    openings = {"undecided": "These images show no clear difference.", "inconclusive": "Inconclusive: see the notes."}
+    opening = openings.get(outcome, f"The second run is {outcome}.")
+    fallen = [_where(row) for row in _gated(summary)[1:] if _outcome(row) == "worse"]
+    if fallen and outcome in ("better", "undecided"):
+        opening = (
+            f"The second run is {'better by the main figure, but ' * (outcome == 'better')}worse {listing(fallen)}."
+        )
     sentence = (
-        f"{'Inconclusive: see the notes.' if summary['inconclusive'] else opening} {summary['figure']} "
+        f"{opening} {summary['figure']} "
         f"{summary['condition']} went from {percent(summary['first'])} to {percent(summary['second'])} on {count:,} "
         f"image{'s' * (count != 1)}: {points(summary['difference'])} points "
         f"(95% interval {points_span(summary['interval'])}, {p_value(summary['p_mean'])})."
     )
-    if needed := summary["images_needed"]:
+    if (needed := summary["images_needed"]) and not fallen:
         size = "this size" if abs(summary["difference"]) > SMALLEST_OF_INTEREST else "1 point"
         sentence += f" It would take about {needed:,} images to show a difference of {size}."
     return sentence

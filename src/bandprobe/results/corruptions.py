@@ -1,5 +1,6 @@
 """What `corruptions` returns."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,11 +8,10 @@ import numpy as np
 
 from bandprobe.core.files import write_arrays, write_json, write_table
 from bandprobe.core.folders import Folder
-from bandprobe.core.statistics import wilson_interval
 from bandprobe.corruption.suite import CORRUPTIONS
 from bandprobe.engine.shard import Columns, Shard
 from bandprobe.report.wording import Rows, percent, span
-from bandprobe.results.figures import common, findings_of, short
+from bandprobe.results.figures import common, distinct, findings_of, rate_of, short
 from bandprobe.results.stored import Saveable, write_report
 
 FEWEST_RANKED = 5  # corruptions, below which a rank correlation says nothing
@@ -75,11 +75,7 @@ class Corruptions(Saveable):
 def summarise_corruptions(whole: Shard, described: dict[str, Any]) -> dict[str, Any]:
     """`described` holds the run's settings and command."""
     columns, settings = whole.columns, described["settings"]
-    distinct = len(np.unique(columns["digest"]))
-
-    def rate(values: np.ndarray) -> dict[str, Any]:
-        mean = float(values.mean(dtype=np.float64))
-        return {"accuracy": mean, "interval": list(wilson_interval(mean, distinct))}
+    rate = functools.partial(rate_of, distinct=distinct(columns))
 
     def by_severity(correct: np.ndarray) -> list[dict[str, Any]]:
         return [{"severity": each, **rate(correct[..., place])} for place, each in enumerate(settings["severities"])]
@@ -93,7 +89,7 @@ def summarise_corruptions(whole: Shard, described: dict[str, Any]) -> dict[str, 
         "kind": "corruptions", "images": len(columns["id"]), "labelled": whole.labelled,
         "clean_accuracy": clean["accuracy"], "corrupted_accuracy": overall["accuracy"], "interval": overall["interval"],
         "corruptions": entries, "severities": by_severity(columns["correct"]), **described,
-        "spectrum": _spectrum(whole.gallery, entries, settings), **common(whole, findings_of(whole)),
+        "spectrum": _spectrum(whole.gallery, entries, settings), **common(whole, findings_of(whole, one_rate=True)),
     }  # fmt: skip
     return {"verdict": _sentence(summary), **summary}
 

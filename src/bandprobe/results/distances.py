@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bandprobe.core.statistics import median_interval, wilson_interval
+from bandprobe.core.statistics import median_interval, rate_interval
 from bandprobe.engine.shard import Columns
 
 CURVE_POINTS, MARKS = 120, 6
@@ -13,8 +13,12 @@ _ROUND_NUMBERS = np.array([float(f"{digit}e{power}") for power in range(-4, 7) f
 
 
 def accuracy_at(distance: np.ndarray, eps: float) -> float:
+    return float(np.mean(_holds(distance, eps)))
+
+
+def _holds(distance: np.ndarray, eps: float) -> np.ndarray:
     """Distances are float32, so one that equals the budget may look larger by a rounding."""
-    return float(np.mean(distance > eps * (1 + 1e-6)))
+    return distance > eps * (1 + 1e-6)
 
 
 def distance_figures(columns: Columns, distinct: np.ndarray, norm: str) -> dict[str, Any]:
@@ -27,7 +31,7 @@ def distance_figures(columns: Columns, distinct: np.ndarray, norm: str) -> dict[
     def points(budgets: np.ndarray) -> list[dict[str, Any]]:
         rates = {float(eps): accuracy_at(distance, eps) for eps in budgets}
         return [
-            {"eps": eps, "accuracy": rate, "interval": wilson_interval(rate, len(distinct))}
+            {"eps": eps, "accuracy": rate, "interval": rate_interval(_holds(distance, eps), distinct)}
             for eps, rate in rates.items()
         ]
 

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from bandprobe.attacks.escalation import BY_SCORES
+from bandprobe.attacks.evidence import BLACK_BOX
 from bandprobe.core.files import FORMAT
 from bandprobe.core.findings import Finding
-from bandprobe.core.statistics import wilson_interval
+from bandprobe.core.statistics import rate_interval
 from bandprobe.core.version import VERSION
 from bandprobe.engine.shard import Columns, Shard
 from bandprobe.results.distances import distance_figures
@@ -28,7 +30,7 @@ _REMARKS = {
     "no_labels": "The data has no labels, so the model's own predictions on the clean images stand in for them.",
     "nothing_right": "No clean image was classified correctly, so there was nothing to attack.",
     "target_is_label": "{} images had their own label as the target. They were left out of the success rate.",
-    "repeated_images": "{} images repeat earlier ones. The interval counts each image once.",
+    "repeated_images": "{} images repeat earlier ones. The intervals also cover the rates with each counted once.",
     "nan_scores": "The model returned NaN for {} images, which count as wrong.",
     "saved_outside_budget": "{} saved images exceed the budget: it is smaller than their distance to the file's grid.",
     "weak_bare_model": "The bare classifier is much less accurate than the whole model, so the undefended figure means "
@@ -38,29 +40,30 @@ _REMARKS = {
 
 def summarise(whole: Shard, threats: tuple[Threat, ...], described: dict[str, Any]) -> Summary:
     """`described` holds the run's settings and command."""
-    columns = whole.columns
+    columns, first = whole.columns, distinct(whole.columns)
     baselines = [name for name in ("undefended_clean", "undefended", "oblivious") if name in columns]
-    parts: dict[str, Any] = {"baselines": {name: _rate(columns[name]) for name in baselines}}
+    parts: dict[str, Any] = {"baselines": {name: rate_of(columns[name], first) for name in baselines}}
     if len(threats) > 1:
         parts["curve"] = [
-            {"eps": each.eps, **_rate(row)} for each, row in zip(threats, columns["curve"].T, strict=True)
+            {"eps": each.eps, **rate_of(row, first)} for each, row in zip(threats, columns["curve"].T, strict=True)
         ]
     if threats[-1].eps is None:
-        parts["distances"] = distance_figures(columns, distinct(columns), threats[-1].norm)
+        parts["distances"] = distance_figures(columns, first, threats[-1].norm)
     if cap := described["settings"]["queries"]:
         parts["queries"] = query_figures(columns, cap, None if threats[-1].eps is None else rates)
     median = parts.get("distances", {}).get("median")
     held = columns["robust"] if median is None else (columns["distance"] > median).astype(float)
-    parts["weak_spots"] = weak_spots(columns, held, distinct(columns)) | {"overall": _mean(held)}
+    parts["weak_spots"] = weak_spots(columns, held) | {"overall": _mean(held)}
     if threats[-1].band and (moved := (columns["distance"] > 0) & (columns["distance"] < np.inf)).any():
         parts["leak"] = {"mean": _mean(columns["leak"][moved]), "max": float(columns["leak"].max())}
     if described["settings"]["reject"] is not None:
         parts["answers"] = {"clean": _answers(columns, "clean_"), "attacked": _answers(columns, "")}
     random = described["settings"]["judge_draws"] > 1 or any(each.code == "random" for each in whole.findings)
     if random and threats[-1].eps is not None:
-        parts["every_draw"] = _rate(columns["every_draw"])
-    if len(first := distinct(columns)) < len(columns["id"]):
-        parts["distinct"] = {"images": len(first), **_rate(columns["robust"][first])}
+        parts["every_draw"] = rate_of(columns["every_draw"], first)
+    if len(first) < len(columns["id"]):
+        parts["distinct"] = {"images": len(first), **rate_of(columns["robust"][first], np.arange(len(first)))}
+    parts["gradient_free_search"] = searched_blindly(whole)
     checks = dict.fromkeys(name for name, _ in whole.evidence)
     counts = {name: (whole.evidence[name, True], whole.evidence[name, False]) for name in checks}
     parts["evidence"] = [
@@ -70,7 +73,7 @@ def summarise(whole: Shard, threats: tuple[Threat, ...], described: dict[str, An
         parts["saved_accuracy"] = _mean(columns["saved"])
     summary = Summary(
         kind="evaluation", **rates(columns), labelled=whole.labelled, threat=str(threats[-1]), **parts, **described,
-        stages=_stages(columns, whole.stages), **common(whole, findings_of(whole)),
+        stages=_stages(columns, whole.stages), **common(whole, findings_of(whole, threats[-1].eps is not None)),
     )  # fmt: skip
     summary.verdict = summary.sentence()
     return summary
@@ -85,17 +88,24 @@ def common(whole: Shard, findings: list[Finding]) -> dict[str, Any]:
     }  # fmt: skip
 
 
+def searched_blindly(whole: Shard) -> bool:
+    """Whether auto got as far as a search that needs no gradient."""
+    by_scores = any(BY_SCORES in name and spent for name, spent in whole.stages.items())
+    return by_scores or bool(whole.evidence[BLACK_BOX, True] + whole.evidence[BLACK_BOX, False])
+
+
 def rates(columns: Columns) -> dict[str, Any]:
     return {
         "images": len(columns["clean"]),
         "clean_accuracy": _mean(columns["clean"]),
         "robust_accuracy": _mean(columns["robust"]),
         "success_rate": _success_rate(columns),
-        "interval": list(wilson_interval(_mean(columns["robust"]), len(distinct(columns)))),
+        "interval": list(rate_interval(columns["robust"], distinct(columns))),
     }
 
 
-def findings_of(whole: Shard) -> list[Finding]:
+def findings_of(whole: Shard, one_rate: bool = False) -> list[Finding]:
+    """With `one_rate`, the run's figure is the mean of its column `robust`."""
     columns, clean = whole.columns, whole.columns["clean"]
     same = int(np.sum(columns.get("target", -1) == columns["label"]))
     outside, unreadable = (int(np.sum(columns.get(name, 0))) for name in ("outside_budget", "unreadable"))
@@ -105,7 +115,11 @@ def findings_of(whole: Shard) -> list[Finding]:
         "saved_outside_budget": outside,
         "weak_bare_model": columns.get("undefended_clean", clean).mean() < 0.8 * clean.mean(),
     }  # fmt: skip
-    return [*whole.findings, *(Finding(code, _REMARKS[code].format(count)) for code, count in applies.items() if count)]
+    texts = {code: _REMARKS[code].format(count) for code, count in applies.items() if count}
+    if one_rate and "repeated_images" in texts:
+        once = columns["robust"][distinct(columns)]
+        texts["repeated_images"] += f" On the {len(once):,} distinct images, the figure is {_mean(once):.1%}."
+    return [*whole.findings, *(Finding(*each) for each in texts.items())]
 
 
 def image_rows(columns: Columns) -> dict[str, list[Any]]:
@@ -138,8 +152,9 @@ def _mean(values: np.ndarray) -> float:
     return float(values.mean(dtype=np.float64))
 
 
-def _rate(shares: np.ndarray) -> dict[str, Any]:
-    return {"accuracy": _mean(shares), "interval": list(wilson_interval(_mean(shares), len(shares)))}
+def rate_of(scores: np.ndarray, distinct: np.ndarray) -> dict[str, Any]:
+    """Over all rows, with an interval that repeated images neither narrow nor move away from the `distinct` ones'."""
+    return {"accuracy": _mean(scores), "interval": list(rate_interval(scores, distinct))}
 
 
 def _answers(columns: Columns, prefix: str) -> dict[str, float]:

@@ -10,11 +10,14 @@ from bandprobe.core.errors import InputError
 from bandprobe.core.findings import Finding
 from bandprobe.core.specs import show_pixels
 from bandprobe.report.lengths import show_length
+from bandprobe.report.wording import counted
 from bandprobe.results.stored import Saveable
 from bandprobe.results.summary import Summary
 from bandprobe.threat.threat import NORMS, Threat
 
 CURVE_POINTS = 120
+# Where two runs of distances are compared besides at the median. More places would leave each test less power.
+QUANTILES = (0.1, 0.25, 0.75, 0.9)
 Scores = list[np.ndarray]  # from 0 to 1 for each image, in the first run and in the second
 # Settings that decide how hard the attacker's task was, and so must agree for a difference to be the models'.
 _ATTACKER = ("setting", "attack", "targets", "sources", "queries")
@@ -57,6 +60,7 @@ class Measure:
     findings: list[Finding] = field(default_factory=list)
     eps: float | None = None
     distances: Scores | None = None
+    gated: bool = False  # a drop in any of the parts fails the gate too
 
 
 def shared_measure(sides: list[Side], eps: float | None) -> Measure:
@@ -71,19 +75,35 @@ def shared_measure(sides: list[Side], eps: float | None) -> Measure:
 
 
 def _unlike(sides: list[Side], names: tuple[str, ...], inconclusive: bool) -> list[Finding]:
-    values = {name: [side.settings.get(name) for side in sides] for name in names}
-    shown = {name: ["none" if each in (None, []) else str(each) for each in pair] for name, pair in values.items()}
-    if not (unlike := [f"{name} ({ours}, then {theirs})" for name, (ours, theirs) in shown.items() if ours != theirs]):
+    if not (unlike := [f"{name} ({how})" for name in names if (how := _difference(sides, name))]):
         return []
     text = f"The runs differ in {' and in '.join(unlike)}, so a difference may not be the models'."
     return [Finding("unlike_runs", text, inconclusive)]
+
+
+def _difference(sides: list[Side], name: str) -> str:
+    """By name, and then by content, since two things may go by one name."""
+    ours, theirs = ("none" if (each := side.settings.get(name)) in (None, []) else str(each) for side in sides)
+    if ours != theirs:
+        return f"{ours}, then {theirs}"
+    if name == "targets" and all("target" in side.run.columns for side in sides):
+        count = int((sides[0]["target"] != sides[1]["target"]).sum())
+        return f"on {counted(count, 'image')}" if count else ""
+    prints = {side.settings.get(f"{name}_fingerprint") for side in sides} - {None}
+    return f"{ours} both times, but not the same" if len(prints) > 1 else ""
 
 
 def _attacks(sides: list[Side], asked: float | None) -> Measure:
     threats = [_threat(side.settings) for side in sides]
     if threats[0] != threats[1]:
         ours, theirs = (side.run.summary["threat"] for side in sides)
-        raise InputError(f"The runs are under different threats: {ours}, and {theirs}. Evaluate both under one.")
+        remedy = "Evaluate both with the same --norm and --band."
+        if threats[0][:2] == threats[1][:2] and threats[0][3] != threats[1][3]:
+            remedy = (
+                f"Only the {'first' if threats[0][3] else 'second'} keeps strictly to the band, which release 0.1.0 "
+                "did not by default. Evaluate that one again with --no-strict (strict=False in Python)."
+            )
+        raise InputError(f"The runs are under different threats: {ours}, and {theirs}. {remedy}")
     records = [Summary(**side.run.summary) for side in sides]
     robustness, (eps, others) = all(each.is_robustness for each in records), _budgets(sides, asked)
     findings = _unlike(sides, _ATTACKER, not robustness)
@@ -105,8 +125,9 @@ def _attacks(sides: list[Side], asked: float | None) -> Measure:
         next((each.figure_name for each in records if not each.is_robustness), records[0].figure_name),
         condition + (", the median distance in the two runs," if at_median else ""),
         [side.at(eps) for side in sides],
-        {f"At eps {show_pixels(each)}": [side.at(each) for side in sides] for each in others},
-        "eps", [_curve(side, _reach(sides, eps)) for side in sides], findings, eps, distances,
+        {f"At eps {show_length(each, norm) if at_median else show_pixels(each)}": [side.at(each) for side in sides]
+         for each in others},
+        "eps", [_curve(side, _reach(sides, eps)) for side in sides], findings, eps, distances, asked is None,
     )  # fmt: skip
 
 
@@ -121,9 +142,11 @@ def _budgets(sides: list[Side], asked: float | None) -> tuple[float, list[float]
     if not known:
         if asked is not None:
             return asked, []
-        # Both runs have the same say in it, which keeps the test fair, and it is where the most images tell.
-        found = _found(sides)
-        return (float(np.quantile(found, 0.5, method="lower")) if len(found) else 0.0), []
+        if not len(found := _found(sides)):
+            return 0.0, []
+        # Both runs have the same say in these, which keeps the tests fair. The median is where the most images tell.
+        median, *others = np.quantile(found, [0.5, *QUANTILES], method="lower").tolist()
+        return median, sorted(set(others) - {median})
     shared = [eps for eps in known[0] if any(math.isclose(eps, each, rel_tol=1e-6) for each in known[-1])]
     wanted = [eps for eps in shared if asked is None or math.isclose(eps, asked, rel_tol=1e-4)]
     if not wanted:

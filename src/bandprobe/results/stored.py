@@ -1,5 +1,6 @@
 """Results in their folders: saving them, reading those of any release, and making the page again."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -7,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
-from bandprobe.core.errors import InputError, brief
+from bandprobe.core.errors import InputError, brief, printable, quoted
 from bandprobe.core.files import PathLike, read_arrays, read_json
 from bandprobe.core.findings import Finding
 from bandprobe.core.fingerprints import fingerprint
@@ -19,6 +20,13 @@ from bandprobe.report.page import write_page
 from bandprobe.report.privacy import without_absolute_paths
 from bandprobe.report.wording import Rows, html_table, text_table
 from bandprobe.results.summary import Summary
+
+_FIGURES = {
+    "evaluation": ("clean_accuracy", "robust_accuracy", "success_rate"),
+    "corruptions": ("clean_accuracy", "corrupted_accuracy"),
+    "detection": ("clean_accuracy", "false_positives"),
+    "comparison": ("first", "second", "difference", "p", "p_mean"),
+}
 
 
 class Saveable:
@@ -86,11 +94,42 @@ def read_summary(root: Path) -> dict[str, Any]:
             summary = {"inconclusive": False, **summary, "findings": findings}
             if summary["kind"] == "evaluation":
                 summary["settings"]["includes_auto"] = summary["settings"]["attack"].startswith("auto")
-        if summary["kind"] == "evaluation":
-            Summary(**summary)
-    except (KeyError, TypeError, ValidationError) as error:
-        raise InputError(f"{root} does not hold a whole run ({brief(error)}). Run the same command again.") from None
+        _check_figures(summary)
+    except (KeyError, TypeError, ValueError) as error:
+        fault = f"summary.json: {_fault(error)}"
+        raise InputError(f"{root} does not hold a whole run ({fault}). Run the same command again.") from None
     return summary
+
+
+def _check_figures(summary: dict[str, Any]) -> None:
+    kind = summary["kind"]
+    TypeAdapter(dict[str, FiniteFloat]).validate_python(
+        {key: summary[key] for key in _FIGURES.get(kind, ())}, strict=True
+    )
+    if "interval" in summary:
+        TypeAdapter(dict[str, tuple[float, float]]).validate_python({"interval": summary["interval"]})
+    _check_finite(Summary(**summary).model_dump() if kind == "evaluation" else summary)
+
+
+def _check_finite(value: Any, *place: object) -> None:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{_field(place)} is {value}")
+    if isinstance(value, dict | list | tuple):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            _check_finite(each, *place, key)
+
+
+def _fault(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return f"{_field(first['loc'])} is {'missing' if first['type'] == 'missing' else quoted(first['input'])}"
+    if isinstance(error, KeyError):
+        return f"{error.args[0]} is missing"
+    return str(error) if isinstance(error, ValueError) else brief(error)
+
+
+def _field(place: Sequence[object]) -> str:
+    return printable(".".join(map(str, place))[:200])
 
 
 def read_columns(root: Path, summary: dict[str, Any]) -> Columns:

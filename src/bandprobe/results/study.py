@@ -17,7 +17,7 @@ from bandprobe.core.files import PathLike, read_arrays, read_json, write_json, w
 from bandprobe.core.findings import Finding
 from bandprobe.core.folders import Folder
 from bandprobe.core.specs import parse_number
-from bandprobe.core.statistics import paired_test
+from bandprobe.core.statistics import mean_test, paired_test
 from bandprobe.engine.shard import Columns, Shard
 from bandprobe.engine.store import INDEX, Store
 from bandprobe.report.methods import setup_of
@@ -26,11 +26,11 @@ from bandprobe.report.study_labels import estimate_of
 from bandprobe.report.study_tables import study_text, target_name
 from bandprobe.report.tables import Length
 from bandprobe.results.distances import distance_figures
-from bandprobe.results.figures import common, distinct, findings_of, image_rows, rates
+from bandprobe.results.figures import common, distinct, findings_of, image_rows, rates, searched_blindly
 from bandprobe.results.standings import default_baseline, standings_of
 from bandprobe.results.stored import write_report
 from bandprobe.results.study_images import export_images
-from bandprobe.results.study_measures import RATES, CellComparison, estimate, per_image, sign_test, success_of
+from bandprobe.results.study_measures import RATES, CellComparison, estimate, per_image, success_of, tested
 
 if TYPE_CHECKING:
     import pandas
@@ -119,10 +119,11 @@ class Study:
             raise InputError("Those cells were run on different images. Select cells of one grid.")
         ours, theirs = (per_image([shard.columns for shard in side], rate) for side in sides)
         images = distinct(sides[0][0].columns)
-        test, middle = sign_test(ours[images], theirs[images], rate), np.median if distances else np.mean
+        test, middle = tested(ours, theirs, images, rate), np.median if distances else np.mean
         one, other = (", ".join(f"{key} {value}" for key, value in labels.items()) for labels in (first, second))
         figures = float(middle(ours)), float(middle(theirs))
-        return CellComparison(RATES[rate], (one, other), *figures, test.wins, test.losses, test.p, kinds.pop()[1])
+        found, interval = (test["higher"], test["lower"], test["p"]), None if distances else tuple(test["interval"])
+        return CellComparison(RATES[rate], (one, other), *figures, *found, kinds.pop()[1], interval)
 
     def adversarial(self, **labels: Any) -> Tensor:
         """One cell's images, if the study says `keep_images = true`."""
@@ -151,6 +152,7 @@ class Study:
         finished = sum(len(row["seeds"]) for row in rows)
         concerned: dict[Finding, dict[str, None]] = defaultdict(dict)
         spent = Shard({}, True, passes=Counter(self.index["passes"]))  # on probes, and then on every cell
+        searched = [each for row in rows for each in row.pop("searched")]
         for row in rows:
             for shard in row.pop("costs"):
                 spent.passes.update(shard.passes)
@@ -162,7 +164,8 @@ class Study:
             **common(spent, findings), "kind": "study", "title": self.index["title"], "about": self.index["about"],
             "cells": len(self.entries), "finished": finished, "failures": self.failures,
             "settings": _described(self.entries), "versions": self.index["versions"], "rows": rows,
-            "command": self.index.get("command"), **self._concluded(),
+            "command": self.index.get("command"), "gradient_free_search": bool(searched) and all(searched),
+            **self._concluded(),
         }  # fmt: skip
 
     def _concluded(self) -> dict[str, Any]:
@@ -203,8 +206,11 @@ class Study:
             row["seeds"] = [each["median_distance" if row["eps"] is None else "attack_success"] for each in by_seed]
             row["inconclusive"] = any(shard.inconclusive for _, shard in cells)
             row["costs"] = [replace(shard, columns={}, findings=findings_of(shard)) for _, shard in cells]
+            auto = entry["settings"]["setting"] == "white-box" and entry["settings"]["includes_auto"]
+            row["searched"] = [searched_blindly(shard) for _, shard in cells if auto]
             if band != "none" and "none" in means and row["eps"] is not None:
-                row["against_no_band"] = paired_test(success_of(columns), success_of(means["none"]))._asdict()
+                pair = [success_of(each)[distinct(columns)] for each in (columns, means["none"])]
+                row["against_no_band"] = paired_test(*pair)._asdict() | {"p": mean_test(*pair)}
             if row["eps"] is None:
                 whole = estimate(columns["distance"], distinct(columns), "distance", row["norm"])
                 row["of_all_images"] = {key: whole[key] for key in ("value", "interval")}

@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 
 from bandprobe.core.errors import printable
-from bandprobe.core.statistics import Paired, paired_interval, paired_test, wilson_interval
+from bandprobe.core.statistics import (
+    SIGN,
+    mean_method,
+    mean_test,
+    paired_interval,
+    paired_test,
+    rate_interval,
+    sign_test,
+)
 from bandprobe.engine.shard import Columns
 from bandprobe.report.lengths import show_length
 from bandprobe.report.wording import p_value, percent
@@ -43,25 +51,23 @@ def worst(values: list[np.ndarray], measure: str) -> np.ndarray:
 def estimate(values: np.ndarray, rows: np.ndarray, measure: str, norm: str) -> dict[str, Any]:
     """Distances count the wrong images too, as 0, or a model would gain by getting the near ones wrong."""
     if measure != "distance":
-        return {"value": float(values.mean()), "interval": list(wilson_interval(float(values.mean()), len(rows)))}
+        return {"value": float(values.mean()), "interval": list(rate_interval(values, rows))}
     found = distance_figures({"distance": values, "eligible": np.ones(len(values), bool)}, rows, norm)
     curve = [[point["eps"], point["accuracy"], *point["interval"]] for point in found["curve"]]
     return {"value": found["median"], "interval": found["interval"], "curve": curve}
 
 
-def sign_test(values: np.ndarray, others: np.ndarray, measure: str) -> Paired:
-    if measure != "distance":
-        return paired_test(values, others)
-    return paired_test(*((a > b * (1 + SAME_DISTANCE)).astype(float) for a, b in ((values, others), (others, values))))
-
-
 def tested(values: np.ndarray, others: np.ndarray, rows: np.ndarray, measure: str) -> dict[str, Any]:
-    """The sign test on the distinct images, and for rates the difference of `values` from the `others`."""
-    test = sign_test(values[rows], others[rows], measure)
-    found: dict[str, Any] = {"higher": test.wins, "lower": test.losses, "p": test.p, "difference": None}
-    if measure != "distance":
-        found |= {"difference": test.first - test.second, "interval": list(paired_interval(others[rows], values[rows]))}
-    return found
+    """On the distinct images. Rates are tested by the difference of `values` from the `others`, distances by sign."""
+    ours, theirs = values[rows], others[rows]
+    if measure == "distance":
+        test = paired_test(*((a > b * (1 + SAME_DISTANCE)).astype(float) for a, b in ((ours, theirs), (theirs, ours))))
+        return {"higher": test.wins, "lower": test.losses, "p": test.p, "method": SIGN, "difference": None}
+    test = paired_test(ours, theirs)
+    return {
+        "higher": test.wins, "lower": test.losses, "p": mean_test(theirs, ours), "method": mean_method(theirs, ours),
+        "difference": test.first - test.second, "interval": list(paired_interval(theirs, ours)),
+    }  # fmt: skip
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,8 +80,14 @@ class CellComparison:
     second: float
     wins: int
     losses: int
-    p: float
+    p: float  # of the difference in the rates, or of the sign test on the distances
     norm: str
+    interval: tuple[float, float] | None  # of the first rate minus the second
+
+    @property
+    def p_sign(self) -> float:
+        """Of the sign test, which only counts the images. It is `p` unless an image's score is a share."""
+        return sign_test(self.wins, self.losses)
 
     def __repr__(self) -> str:
         first, second = self.names

@@ -5,22 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from bandprobe.core.statistics import wilson_interval
+from bandprobe.core.statistics import rate_interval
 from bandprobe.engine.shard import Columns
 
 CONFUSIONS = 8
 
 
-def weak_spots(columns: Columns, robust: np.ndarray, distinct: np.ndarray) -> dict[str, Any]:
-    """`robust` is per image. The classes come worst first, and `distinct` rows count towards their intervals."""
+def weak_spots(columns: Columns, robust: np.ndarray) -> dict[str, Any]:
+    """`robust` is per image. The classes come worst first."""
     labels, first, places = np.unique(columns["label"], return_index=True, return_inverse=True)
-    counts, different = np.bincount(places), np.bincount(places[distinct], minlength=len(labels)).clip(1)
+    counts, digests = np.bincount(places), columns.get("digest", np.arange(len(places)))
+    rows = np.split(places.argsort(kind="stable"), counts.cumsum()[:-1])
     clean, held = (np.bincount(places, each) / counts for each in (columns["clean"], robust))
     classes = [
         {
             "label": int(labels[each]), "name": _name(columns, "label", first[each]), "images": int(counts[each]),
             "clean_accuracy": clean[each], "accuracy": held[each],
-            "interval": wilson_interval(held[each], different[each]),
+            "interval": rate_interval(robust[rows[each]], np.unique(digests[rows[each]], return_index=True)[1]),
         }
         for each in np.lexsort((-counts, held))
     ]  # fmt: skip

@@ -32,8 +32,8 @@ def compare(
 
     Args:
         first, second: what `evaluate` or `corruptions` returned, or their folders.
-        eps: the budget to compare at. Left out, the largest that the runs share, or for two runs of distances, the
-            median distance.
+        eps: the one budget to compare and gate at. Left out, the figure is at the largest that the runs share, or for
+            two runs of distances at the median distance, and the gate covers the other budgets too.
         names: what to call the two runs. Left out, their folders or models.
         out: write the comparison and its page here. Another comparison in that folder needs `overwrite`.
     """
