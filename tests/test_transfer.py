@@ -158,3 +158,18 @@ def test_a_single_block_is_rotated_as_torchvision_does_it():
     x, draws = patterns(1, shape=(3, 20, 30))[0], Draws.of(3, torch.arange(1))
     angle = float(2 * draws.uniform(1) - 1) * 24
     assert abs(angle) > 2 and (ShuffledBlocks(1, 1, 24).apply(x, draws) == rotate(x, -angle)).float().mean() > 0.99
+
+
+def test_a_source_with_another_class_order_makes_the_run_inconclusive(net, data):
+    def run(source):
+        return bp.evaluate(net, data, bp.Threat(0.01), source=source, attack="fgsm")
+
+    assert [each.code for each in run(lambda x: net(x).roll(1, 1)).findings if each.inconclusive] == ["unlike_source"]
+    assert not run(lambda x: 2 * net(x)).inconclusive
+
+
+def test_files_that_cannot_hold_the_threat_are_refused_or_noted(net, data, tmp_path):
+    with pytest.raises(bp.InputError, match="would hold the clean"):
+        bp.craft(net, data, bp.Threat(0.9 / 255), attack="fgsm", out=tmp_path / "faint")
+    bp.craft(net, data, bp.Threat(1 / 255, band="low(4)", strict=True), attack="fgsm", out=tmp_path / "band")
+    assert "saved_outside_band" in (tmp_path / "band/summary.json").read_text()

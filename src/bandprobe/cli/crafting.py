@@ -74,6 +74,7 @@ def export(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Write the images that a study kept as PNG files."""
+    from bandprobe.core.folders import identity_in
     from bandprobe.results.study_images import export_images
 
     labels: dict[str, list[str | int]] = {}
@@ -82,6 +83,8 @@ def export(
         if not sign:
             raise InputError("--where takes LABEL=VALUE, as in --where attack=mim.")
         labels.setdefault(label, []).append(int(value) if label == "seed" and value.isdecimal() else value)
+    if (made := identity_in(study.expanduser())) and made["command"] not in ("run", "profile"):
+        raise InputError(f"export needs the folder of a study, and {study} was written by {made['command']}.")
     folders = export_images(bp.load_study(study), out, labels, bits, overwrite)
     print(f"Sets of images: {len(folders)}, listed in {printable(str(out.expanduser().resolve() / 'cells.csv'))}")
 

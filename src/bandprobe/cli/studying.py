@@ -98,8 +98,9 @@ def report(
     from bandprobe.results.stored import write_report
 
     folder, formats = folder.expanduser(), [each.lower() for each in save or ()]
-    is_study = (identity_in(folder) or {}).get("command") == "run"
-    page = bp.load_study(folder).report(formats) if is_study else write_report(Folder(folder), formats)
+    if (command := (identity_in(folder) or {}).get("command")) in ("craft", "export"):
+        raise InputError(f"{command} writes images and no report. For a report, evaluate a model on them.")
+    page = bp.load_study(folder).report(formats) if command == "run" else write_report(Folder(folder), formats)
     print(f"Report: {printable(str(page))}")
     if formats and (folder / "exported").exists():
         print(f"Charts and tables: {printable(str(folder / 'exported'))}")

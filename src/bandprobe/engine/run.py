@@ -22,7 +22,7 @@ from bandprobe.defenses.detectors import Detector, as_detector
 from bandprobe.engine.attacker import Attacker, fused
 from bandprobe.engine.judge import Judge
 from bandprobe.engine.querying import askers, query_setting
-from bandprobe.engine.sanity import Checked, check_clean_accuracy
+from bandprobe.engine.sanity import Checked, check_clean_accuracy, check_source
 from bandprobe.engine.session import Session
 from bandprobe.engine.spec import GRADIENTS, ModelSpec, RunSpec
 from bandprobe.engine.targets import Targets
@@ -75,6 +75,9 @@ class Run:
         self.findings = (
             [Finding("data", note) for note in self.data.notes] + self.checked.findings + self.model.findings
         )
+        for source in self.sources if spec.checks and not self.grey_box else ():
+            unlike = functools.partial(check_source, source, self.images, self.checked)
+            self.findings += session.once(("source checked", source, self.images), unlike)
         randomness = [(each.random, each.judge_draws) for each in (self.model, *self.sources)]
         self.decisions = Decisions(randomness, label_shift=self.checked.label_shift)
         # Results depend on where shards end, so neither the device nor the batch size has a say in it. Fewer images

@@ -24,6 +24,9 @@ FEWEST = 16  # with fewer images, being always wrong is no evidence
 OVERRIDE = "To go on regardless, pass --no-checks (checks=False in Python)."
 
 
+FEWEST_FOR_SOURCE, SOURCE_IMAGES = 8, 32
+
+
 @dataclass
 class Checked:
     # The bare model's answer and its lead by image id, to spare the judge.
@@ -108,6 +111,25 @@ def check_clean_accuracy(model: TestedModel, images: Matched, reject: int | None
             )
         )
     return checked
+
+
+def check_source(source: TestedModel, images: Matched, checked: Checked) -> list[Finding]:
+    """A source with another class order or input range makes any model look robust."""
+    if len(checked.predictions) < FEWEST_FOR_SOURCE:
+        return []
+    sample, chance = Sample(images.data), 1 / (len(images.info.among or ()) or images.classes)
+    rows = torch.linspace(0, len(sample) - 1, min(len(sample), SOURCE_IMAGES)).long()
+    wanted = torch.tensor([checked.predictions[id][0] for id in sample.ids[rows].tolist()])
+    background = images.classes - (source.pipeline.model.classes or images.classes)
+    answers = sample.predictions(predictor(source, None), rows) + (background if images.classes >= 1000 else 0)
+    agreement = float((answers == wanted).float().mean())
+    if agreement > chance + 0.15 or wilson_interval(agreement, len(rows))[1] > (1 + chance) / 2:
+        return []
+    text = (
+        f"A source gives the model's answer on only {agreement:.0%} of {len(rows)} clean images, so its attacks say "
+        "little. Check its weights, its class order and its normalisation."
+    )
+    return [Finding("unlike_source", text, inconclusive=True)]
 
 
 def _shifted(data: Data, classes: int, predicted: Tensor, labels: Tensor) -> tuple[int, str] | None:

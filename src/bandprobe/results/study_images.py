@@ -11,6 +11,7 @@ from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.files import PathLike, read_arrays, write_tables
 from bandprobe.core.fingerprints import fingerprint
 from bandprobe.core.folders import claimed_folder
+from bandprobe.core.progress import log
 from bandprobe.data.pictures import MODES
 from bandprobe.engine.saved_images import safe_name, write_images, write_labels
 
@@ -30,6 +31,8 @@ def export_images(
         raise InputError("Those cells kept no images. Set keep_images = true, and run the study again.")
     if any(each["settings"]["image_shape"][0] not in MODES for each in entries):
         raise InputError("PNG files hold at most 4 channels. Use Study.adversarial, which returns a tensor.")
+    if bits == 8 and any(_enough_bits(each["labels"]) > 8 for each in entries):
+        log.warning("Rounding to 8 bits may take some images outside their budget. Leave out bits to keep them inside.")
     sets = {each["craft"]: each for each in reversed(entries)}
     names = {craft: _folder_name(each) for craft, each in sets.items()}
     identity = {"command": "export", "images": fingerprint(sorted(sets)), "bits": bits}

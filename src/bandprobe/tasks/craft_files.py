@@ -11,6 +11,7 @@ from torch import Tensor
 from bandprobe.attacks.criterion import Criterion
 from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.files import PathLike, write_atomically
+from bandprobe.core.findings import Finding
 from bandprobe.core.folders import Folder, claimed_folder
 from bandprobe.core.memory import release_memory
 from bandprobe.core.progress import progress_bar
@@ -30,6 +31,7 @@ from bandprobe.engine.shard import Shard, merged
 from bandprobe.engine.store import Store
 from bandprobe.models.classifier import ModelInfo, info_of
 from bandprobe.results.crafting import CraftedFiles
+from bandprobe.threat.region import ALLOWED_LEAK
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,11 @@ def write_crafted(
     """The same call resumes. `keep` is given each shard's images, as their files hold them."""
     run, store, session = crafter.run, Store(out, overwrite), crafter.run.session
     files.check(run.images.probe.shape[1], run.data.levels)
+    if run.threat.norm == "linf" and 0 < (run.threat.eps or 0) * run.data.levels < 1 - 1e-6:
+        raise InputError(
+            f"{run.threat} is less than one of the files' {run.data.levels + 1:,} levels, so they would hold the clean "
+            "images. Give a larger budget, or use bandprobe.craft with no folder."
+        )
     check_apart(run.data, store.root)
     identity, keys = identify(run, store)
     others = [session.model(each).given for each in crafter.specs[1:]]
@@ -118,10 +125,18 @@ def _shard(crafter: Crafter, batch: Batch, files: FileFormat, folder: Folder) ->
     for when, images in (("clean", region.clean), ("crafted", crafted), ("saved", saved)):
         columns[f"prediction_{when}"], columns[f"fooled_{when}"] = _scored(crafter, images, criterion, problem.draws)
     columns |= {"distance": region.norm.size(saved - region.clean), "outside_budget": region.held(saved, False)[1]}
+    findings = list(dict.fromkeys(run.findings))
+    if region.band:
+        columns["leak"] = region.leak(saved)
+        if region.strict and columns["leak"].max() > ALLOWED_LEAK:
+            text = (
+                "Saving put more than 0.1% of some perturbations' energy outside the strict band: see the column leak."
+            )
+            findings.append(Finding("saved_outside_band", text))
     arrays = {"id": batch.ids.numpy(), "name": np.array(batch.names, dtype=str), "file": np.array(names)}
     arrays |= {name: values.cpu().numpy() for name, values in columns.items()}
     passes, seconds = run.session.passes - before, time.perf_counter() - started
-    return Shard(arrays, batch.labels is not None, list(dict.fromkeys(run.findings)), passes=passes, seconds=seconds)
+    return Shard(arrays, batch.labels is not None, findings, passes=passes, seconds=seconds)
 
 
 def _scored(crafter: Crafter, images: Tensor, criterion: Criterion, draws: Draws) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bandprobe.core.statistics import Paired, paired_test, wilson_interval
+from bandprobe.core.statistics import Paired, mean_test, paired_test, wilson_interval
 
 FAMILIES = {"low": "low", "mid": "middle", "high": "high"}
 UNCLEAR = "has no clear effect on"
@@ -45,8 +45,10 @@ def _weakness(subject: Outcomes) -> str:
     most, middle, least = sorted(success, key=lambda family: -success[family].mean())
 
     def beats(first: str, second: str) -> bool:
-        test = paired_test(success[first], success[second])
-        return test.p < LEVEL / 3 and test.wins > test.losses  # three pairs could have been compared
+        higher = success[first].mean() > success[second].mean()
+        return (
+            bool(higher) and mean_test(success[first], success[second]) < LEVEL / 3
+        )  # three pairs could have been compared
 
     def rate(family: str) -> str:
         return f"{success[family].mean():.0%}"
@@ -74,7 +76,7 @@ def _effect(defended: Outcomes, bare: Outcomes, name_model: bool) -> str:
     parts, verbs = [], set()
     for family, noun in (("high", "high-frequency attacks"), ("low", "low ones")):
         after, before = defended.success[family][both], bare.success[family][both]
-        test = paired_test(after, before)
+        test = paired_test(after, before)._replace(p=mean_test(after, before))
         verbs.add(verb := _verb(test, after - before))
         parts.append(f"{verb} {noun}" + f" ({test.second:.0%} success to {test.first:.0%})" * (verb != UNCLEAR))
     effect = f"{UNCLEAR} either high or low frequencies" if verbs == {UNCLEAR} else " and ".join(parts)
@@ -85,9 +87,9 @@ def _effect(defended: Outcomes, bare: Outcomes, name_model: bool) -> str:
 
 
 def _verb(test: Paired, change: np.ndarray) -> str:
-    if test.p < LEVEL / 2 and test.wins > test.losses and test.first > test.second:
+    if test.p < LEVEL / 2 and test.first > test.second:
         return "strengthens"
-    if test.p < LEVEL / 2 and test.wins < test.losses and test.first < test.second:
+    if test.p < LEVEL / 2 and test.first < test.second:
         return "removes" if wilson_interval(test.first, len(change))[1] < REMOVED else "weakens"
     # No effect is a claim too: the share of images that it changes at all must be shown to be small.
     if wilson_interval(float(np.abs(change).mean()), len(change))[1] < NEGLIGIBLE:
