@@ -254,12 +254,10 @@ def test_a_curve_over_eps_equals_the_closed_form(attack):
 def test_targeted_success_is_reaching_the_target():
     model, x, y = linear_problem(30, 1000, (3, 8, 8))
     targets = model(x).topk(5).indices[:, 4]
-    result = bp.evaluate(model, (x, y), bp.Threat(0.008), targets=targets)
+    result = bp.evaluate(model, (x, y), threat := bp.Threat(0.005), targets=targets)
     reached = (model(result.adversarial).argmax(1) == targets).double().mean()
     assert result.success_rate == pytest.approx(reached) and 0 < reached < 1 - result.robust_accuracy
-    assert (
-        result.success_rate >= bp.evaluate(model, (x, y), bp.Threat(0.008), targets=targets, attack="pgd").success_rate
-    )
+    assert result.success_rate >= bp.evaluate(model, (x, y), threat, targets=targets, attack="pgd").success_rate
 
 
 def test_thorough_is_the_default_and_more(net):

@@ -247,7 +247,13 @@ def test_an_image_that_nothing_fools_is_infinitely_far(tmp_path):
     model, x, _ = linear(6, 2)
     model[1].bias.add_(torch.tensor([5.0, 0.0]))
     model[1].weight.copy_(bp.build("low(2)")(model[1].weight.view(2, 3, 8, 8)).flatten(1))
-    result = bp.evaluate(model, (x := 0.5 + (x - 0.5) / 4, model(x).argmax(1)), bp.Threat(band="high(1)"), out=tmp_path)
+    result = bp.evaluate(
+        model,
+        (x := 0.5 + (x - 0.5) / 4, model(x).argmax(1)),
+        bp.Threat(band="high(1)"),
+        attack="shortest(3)",
+        out=tmp_path,
+    )
     assert result.distance.isinf().all() and torch.equal(result.adversarial, x) and "not fooled" in result.verdict
     json.loads((tmp_path / "summary.json").read_text(), parse_constant=pytest.fail)
 

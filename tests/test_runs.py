@@ -41,7 +41,12 @@ def test_the_command_writes_what_python_returns(run, net, folder, tmp_path):
 def test_the_page_is_self_contained_and_can_be_made_again(run, cli, tmp_path):
     run("--eps", "2/255,8/255")
     page = (tmp_path / "out/report.html").read_text()
-    assert page.index("Robust accuracy at L-inf 8/255") < page.index("DCT spectrum") < page.index("Settings")
+    assert (
+        page.index("What to do next")
+        < page.index("DCT spectrum")
+        < page.index("at L-inf 8/255 (95%")
+        < page.index("Settings")
+    )
     assert set(re.findall(r'(?:src|href)="(.{5})', page)) == {"data:"}
     (tmp_path / "out/report.html").unlink()
     assert cli("report", tmp_path / "out")[0] == 0 and (tmp_path / "out/report.html").read_text() == page
@@ -63,7 +68,7 @@ def test_the_page_is_self_contained_and_can_be_made_again(run, cli, tmp_path):
         (["--limit", "0"], "1 or more"),
         (["--classes", "a,b"], "--classes"),
         (["--fail-under", "40"], "such as 0.4"),
-        (["--fail-under", "0.1", "--eps", "0.1,0.2"], "one eps"),
+        (["--fail-under", "0.1", "--eps", "0.1,0.2"], "one budget"),
         (["--defense", "pixeldefend"], "bandprobe train pixelcnn"),
     ],
 )
@@ -206,7 +211,7 @@ def test_no_name_writes_outside_the_folder(net, folder, tmp_path):
 def test_a_transfer_run_names_its_setting_and_spends_its_budget(net, data):
     result = bp.evaluate(net, data, bp.Threat(0.2), source=trained_net())
     assert "transfer attack (auto) at L-inf 0.2 with no band" in result.verdict
-    assert torch.equal(result.adversarial, bp.craft(net, data, bp.Threat(0.2), attack="mim"))
+    assert torch.equal(result.adversarial, bp.craft(net, data, bp.Threat(0.2)))
 
 
 def test_list(cli):

@@ -112,7 +112,7 @@ def test_strict_attacks_come_near_the_linear_programs_optimum(band, attack, shar
         ({"eps": 8}, "8/255"),
         ({"eps": -0.1}, "0 or more"),
         ({"eps": float("nan")}, "0 or more"),
-        ({"eps": 0.1, "norm": "l1"}, "'linf' or 'l2'"),
+        ({"eps": 0.1, "norm": "l3"}, "linf, l2, l1, l0"),
         ({"eps": 0.1, "band": "lo(3)"}, "Did you mean 'low'"),
         ({"eps": 0.1, "band": np.zeros((4, 4))}, "not a mask"),
     ],

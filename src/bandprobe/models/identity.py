@@ -94,7 +94,7 @@ def _parts(thing: Any) -> list[Any]:
     standard = type(thing).__module__.partition(".")[0] in sys.stdlib_module_names
     if standard and not isinstance(thing, SimpleNamespace | argparse.Namespace):
         return [getattr(thing, "__wrapped__", None)]
-    slots = [getattr(thing, name, None) for name in getattr(thing, "__slots__", ())]
+    slots = [getattr(thing, name, None) for name in getattr(type(thing), "__slots__", ())]
     state = {
         name: value for name, value in getattr(thing, "__dict__", {}).items() if name != "files" or not is_ours(thing)
     }
