@@ -16,6 +16,7 @@ from bandprobe.attacks.gradient_filter import GradientFilter
 from bandprobe.attacks.priors import Prior
 from bandprobe.attacks.problem import Walk
 from bandprobe.attacks.square import Square
+from bandprobe.report import plain_words
 from bandprobe.threat.region import Region
 
 THREAT = bp.Threat(0.06)
@@ -139,6 +140,76 @@ def test_a_lucky_draw_is_not_taken_for_a_win():
     model, data, threat, distances = halfway("linf")
     result = bp.evaluate(lambda x: model(x + 0.002 * torch.randn_like(x)), data, threat, queries=300)
     assert result.robust[distances < 0.7].max() < 0.2 and (result.columns["queries"] == 300).all()
+
+
+def noisy(model, x, share):
+    """With noise on its logits, as a share of the median lead on these images."""
+    top = model(x).detach().topk(2).values
+    spread = share * float((top[:, 0] - top[:, 1]).median())
+    return lambda images: (logits := model(images)) + spread * torch.randn_like(logits)
+
+
+@pytest.mark.parametrize("labels_only", [False, True])
+def test_more_queries_do_not_undo_a_transfer_to_a_random_model(labels_only):
+    model, data, threat, _ = halfway("linf", shape=(1, 12, 12))
+    target = noisy(model, data[0], 0.3)
+    first, more = (
+        bp.evaluate(target, data, threat, source=model, queries=count, labels_only=labels_only) for count in (1, 150)
+    )
+    # The source is the model itself, so the first image is the best there is.
+    assert more.robust_accuracy <= first.robust_accuracy + 0.01 < first.clean_accuracy - 0.2
+    assert more.inconclusive and not first.inconclusive and more.columns["queries"].max() == 150
+
+
+def test_a_random_model_lets_the_search_replace_a_bad_transfer():
+    model, data, threat, distances = halfway("linf")
+    result = bp.evaluate(noisy(model, data[0], 0.002), data, threat, source=lambda x: -model(x), queries=400)
+    assert (distances < 0.6).any() and result.robust[distances < 0.6].max() < 0.2
+
+
+def test_labels_do_not_stop_at_a_lucky_draw_and_give_no_curve(tmp_path):
+    model, data, threat, distances = halfway("l2")
+    result = bp.evaluate(noisy(model, data[0], 0.1), data, threat, queries=500, labels_only=True, out=tmp_path)
+    assert (result.columns["queries"] == 500).all() and result.robust[distances < 0.5].mean() < 0.2
+    assert result.inconclusive and result.summary["queries"] == {"cap": 500, "total": 500 * 12}
+    assert "Success against queries" not in (tmp_path / "report.html").read_text()
+
+
+def test_luck_on_the_clean_image_does_not_end_a_search_by_labels():
+    model, x, y = linear_problem()
+    result = bp.evaluate(noisy(model, x, 5), (x, y), bp.Threat(3, "l0"), queries=150, labels_only=True, checks=False)
+    assert (result.columns["queries"] == 150).all()
+
+
+def test_distances_on_a_random_model_hold_and_blame_its_randomness():
+    model, x, y = linear_problem()
+    result = bp.evaluate(noisy(model, x, 0.1), (x, y), bp.Threat(norm="l2"), queries=400)
+    ratio = (result.distance / linear_distances(model, x, y, "l2"))[result.columns["eligible"]]
+    assert ratio.isfinite().all() and 1 < ratio.median() < 2.5
+    assert result.inconclusive and {each.code for each in result.findings} == {"random"}
+
+
+@pytest.mark.parametrize("attack", ["square", "simba", "boundary", "noise"])
+def test_every_search_of_a_random_model_is_inconclusive(attack):
+    model, data, threat, _ = halfway("linf")
+    result = bp.evaluate(noisy(model, data[0], 0.1), data, threat, queries=10, attack=attack)
+    assert result.inconclusive == (attack != "noise") and not result.record.queries.curve
+
+
+def test_the_words_name_the_source_and_claim_no_fall(tmp_path):
+    net, data = trained_net(), patterns(4)
+    unasked = bp.evaluate(net, data, bp.Threat(1e-4), queries=5, source=NET, attack="mim", out=tmp_path)
+    name, page = unasked.summary["settings"]["sources"][0], (tmp_path / "report.html").read_text()
+    assert f"transfer attack (mim) from {name} that made no query" in unasked.verdict
+    assert "makes no query" in page and "only query" not in page
+    assert "(not fooled)" in page and "that fell" not in page
+    for threat in (THREAT, bp.Threat()):
+        guided = bp.evaluate(net, data, threat, queries=5, source=NET)
+        assert f"5 queries per image, with the gradients of {name}" in guided.verdict
+        assert f"has the gradients of {name}" in " ".join(plain_words.findings(guided.record))
+    grey = bp.evaluate(net, data, THREAT, queries=5, defense="jpeg", adaptive=False)
+    assert "gradients of the model without its defence" in grey.verdict
+    assert "gradients" not in bp.evaluate(net, data, THREAT, queries=5, defense="jpeg").verdict
 
 
 def test_distances_and_a_target_that_nothing_reaches():

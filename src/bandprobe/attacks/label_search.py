@@ -28,6 +28,10 @@ REACH = 0.45  # of a probe, against the perturbation. A longer one smooths the b
 NUDGE = 0.001  # how far each answer moves the probes' centre towards the boundary, against the perturbation
 SMOOTH_FIRST = 8.0  # how much smoother than the prior the first probes are. That gains early, and costs a little later.
 MEMORY = 0.95  # the weight of earlier rounds in the normal. More averages out noise, and lags behind a curve.
+# For a random model:
+CONFIRMATIONS = 2  # further draws on which a win must hold. More let fewer lucky ones through, and cost queries.
+RETREAT = 1.06  # of the radius, each time that the nearest win fails a fresh draw
+RECHECKS, LAST_RECHECKS = 4, 16  # such draws in each round, and for a distance that is to be reported
 
 Start = Callable[[Problem], tuple[Tensor, Tensor]]  # a point and its radius, which is infinite for a row that has none
 
@@ -48,7 +52,10 @@ def nearest(problem: Problem, queries: int, source: Oracle | None = None) -> Nea
 
     The gradients of a `source`, a model that resembles this one, save queries.
     """
-    search = _Search(problem, queries, source, problem.region.clean.new_zeros(len(problem))).run()
+    last = min(LAST_RECHECKS, queries // 4) * problem.oracle.random
+    search = _Search(problem, queries - last, source, problem.region.clean.new_zeros(len(problem))).run()
+    search.queries = queries
+    search.recheck(last)
     region, radius = problem.region, search.radius.nan_to_num(posinf=0.0)
     images = region.with_budgets(radius).render(search.point)
     distance = region.norm.size(images - region.clean).masked_fill(search.radius.isinf(), torch.inf)
@@ -57,7 +64,10 @@ def nearest(problem: Problem, queries: int, source: Oracle | None = None) -> Nea
 
 @dataclass(frozen=True)
 class LabelSearch:
-    """The same search, in which a row stops at its first win inside the budget."""
+    """The same search, in which a row stops at its first win inside the budget.
+
+    On a random model no row stops, and the nearest win is stretched to the budget, where more draws fall.
+    """
 
     queries: int
     source: Oracle | None = None
@@ -67,10 +77,14 @@ class LabelSearch:
 
     def search(self, problem: Problem, start: Tensor | None = None) -> Found:
         """Labels have no margin. It is -1 for a win, infinite with no start, and else the distance in budgets."""
-        budgets = problem.region.budgets()
-        search = _Search(problem, self.queries, self.source, budgets).run()
+        budgets, random = problem.region.budgets(), problem.oracle.random
+        search = _Search(problem, self.queries, self.source, budgets * (not random)).run()
         won = search.radius <= budgets
-        point = choose(won, search.point, problem.region.project(search.point.clone()))
+        if random:
+            stretch = (budgets / search.radius).nan_to_num(1.0, 1.0).clamp_min(1)
+            point = problem.region.project(search.point * per_row(stretch, search.point))
+        else:
+            point = choose(won, search.point, problem.region.project(search.point.clone()))
         return Found(point, torch.where(won, -1.0, search.radius / budgets))
 
 
@@ -93,6 +107,7 @@ class _Search:
             if not len(rows := (self._active() & self.radius.isfinite()).nonzero()[:, 0]):
                 break
             part = self.problem[rows].fork("round", number)
+            self.recheck(RECHECKS * part.oracle.random)
             if self.source:
                 there = replace(part, region=part.region.with_budgets(self.radius[rows]), oracle=self.source)
                 self._turn(part, rows, source_gradient(there, self.point[rows]), self.source_arcs)
@@ -100,6 +115,20 @@ class _Search:
             self.normal[rows] = MEMORY * self.normal[rows] + self._correction(part, rows, probes)
             self._turn(part, rows, part.region.pull_back(self.normal[rows]), self.arcs)
         return self
+
+    def recheck(self, count: int) -> None:
+        """Back away from the clean image whenever the nearest win fails, or luck would only ever draw it inwards."""
+        rows = self.radius.isfinite().nonzero()[:, 0]
+        for _ in range(count):
+            if not len(rows := rows[self._active()[rows]]):
+                break
+            part = self.problem[rows]
+            lost = rows[~self._wins(part, rows, part.region.with_budgets(self.radius[rows]).render(self.point[rows]))]
+            if len(lost):
+                radius = (self.radius[lost] * RETREAT).clamp_max(self.widest)
+                self.radius[lost] = radius.ceil() if part.region.norm.discrete else radius
+                region = self.problem.region[lost].with_budgets(self.radius[lost])
+                self.point[lost] = region.project(self.point[lost] * RETREAT)
 
     def _active(self) -> Tensor:
         return (self.spent < self.queries) & (self.radius > self.floor)
@@ -120,9 +149,14 @@ class _Search:
         region = part.region.with_budgets(radius)
         images = region.render(point := region.project(point))
         won = self._wins(part, rows, images)
+        for _ in range(CONFIRMATIONS * part.oracle.random):
+            if len(again := won.nonzero()[:, 0]):
+                won[again] = self._wins(part[again], rows[again], images[again])
         if not region.latent:  # a latent is rendered differently under another radius
             radius = radius.minimum(region.norm.size(images - region.clean))
         nearer = won & (radius < self.radius[rows])
+        if part.oracle.random:  # a lucky draw on the clean image would end the search, with no way back
+            nearer &= radius > 0
         self.point[rows[nearer]], self.radius[rows[nearer]] = point[nearer], radius[nearer]
         return won
 

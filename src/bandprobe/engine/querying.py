@@ -11,6 +11,7 @@ from torch import Tensor
 from bandprobe.attacks.problem import Attack, Oracle, Problem
 from bandprobe.attacks.querying import Querying
 from bandprobe.core.errors import InputError
+from bandprobe.core.findings import Finding
 from bandprobe.core.randomness import Draws
 from bandprobe.core.registry import spec_of
 from bandprobe.engine.attacker import Attacker, Crafted
@@ -19,6 +20,12 @@ from bandprobe.views.tested import TestedModel
 
 SCORES, LABELS = "scores-only", "labels-only"
 CERTAIN = 80.0  # a lead in logits that a probability of exactly 0 for every other class comes to
+MISLED = Finding(
+    "random",
+    "The model's answers vary from one query to the next, which misleads a search by queries. An attacker who "
+    "averages many more of them may do far more harm. For the worst case, run it white-box, without --queries.",
+    inconclusive=True,
+)
 
 
 def query_setting(spec: RunSpec, model: TestedModel) -> str:
@@ -64,6 +71,8 @@ class Asker(Attacker):
         meter = Meter(self.oracle, problem.draws, self.cap, self.labels_only)
         oracle = replace(self.oracle, classify=meter)
         crafted = Attacker(self.attack, oracle, True).craft(replace(problem, oracle=oracle))
+        if oracle.random and meter.spent.any() and not self.attack.is_users():
+            crafted.findings.append(MISLED)
         assert problem.ids is not None
         return replace(crafted, queries=Counter(dict(zip(problem.ids.tolist(), meter.spent.tolist(), strict=True))))
 

@@ -16,10 +16,19 @@ def _of_100(share: float) -> str:
     return "fewer than 1" if 0 < share < 0.005 else "over 99" if 0.995 <= share < 1 else f"{100 * share:.0f}"
 
 
+def _attacker(record: Any) -> str:
+    if record.settings.attack == "noise":
+        return "Random noise"
+    if record.only_transferred:
+        return f"An attacker who works on {record.query_source}, and makes no query,"
+    if record.query_source:
+        return f"An attacker who can query the model, and has the gradients of {record.query_source},"
+    return _ATTACKERS.get(record.settings.setting, "An attacker who can only query the model")
+
+
 def findings(record: Any) -> list[str]:
     settings, distances, spots = record.settings, record.distances, record.weak_spots
-    attacker = _ATTACKERS.get(settings.setting, "An attacker who can only query the model")
-    attacker = "Random noise" if settings.attack == "noise" else attacker
+    attacker = _attacker(record)
     band = f", in the frequencies of {settings.band} alone" if settings.band else ""
     found = [f"The model gets {_of_100(record.clean_accuracy)} in 100 ordinary images right."] * record.labelled
     those = "those" if record.labelled else "the images"

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from bandprobe.core.errors import printable
 from bandprobe.core.findings import Finding
@@ -156,6 +156,26 @@ class Summary(Record):
     every_draw: Rate | None = None  # for a random model: the images that are right however often the attacker asks
     distinct: Subset | None = None  # with each repeated image counted once
 
+    @model_validator(mode="after")
+    def _without_unknown_wins(self) -> "Summary":
+        """A random model's search never stops, so its count of queries does not say when an image fell."""
+        if self.queries and self.every_draw:
+            self.queries.curve, self.queries.median = [], None
+        return self
+
+    @property
+    def query_source(self) -> str:
+        """The models whose gradients an attacker with queries also had, if any."""
+        if not self.queries:
+            return ""
+        bare = "the model without its defence" * ("--grey-box" in getattr(self, "command", "").split())
+        return printable(" and ".join(getattr(self.settings, "sources", ()))) or bare
+
+    @property
+    def only_transferred(self) -> bool:
+        """Queries were allowed, and the attack worked on the source alone."""
+        return bool(self.queries and self.query_source and not self.queries.total)
+
     @property
     def proven(self) -> float:
         """The accuracy that the images show with 95% confidence, which a gate compares."""
@@ -213,8 +233,8 @@ class Summary(Record):
                 f"measured white-box with {settings.attack} on {images}."
             )
         else:
-            attack = f"{'targeted ' if settings.targets else ''}{settings.setting} attack ({settings.attack})"
-            attack += f" of {self.queries.limit}" if self.queries else ""
+            setting = "transfer" if self.only_transferred else settings.setting
+            attack = f"{'targeted ' if settings.targets else ''}{setting} attack ({settings.attack}){self._means('of')}"
             attack = "random-noise control" if settings.attack == "noise" else attack
             threat = self.threat + ("" if settings.band else " with no band")
             sentence = f"Under a {attack} at {threat}, {figure} of {images} {outcome} ({interval})."
@@ -231,6 +251,13 @@ class Summary(Record):
             sentence += " All of the model's classes competed, though the data uses far fewer."
         clean = f"{clean} {self.imbalance()}".rstrip()
         return f"{'Inconclusive: the true figure may be far lower. ' if self.inconclusive else ''}{sentence} {clean}"
+
+    def _means(self, preposition: str) -> str:
+        """What an attacker with queries had to work with."""
+        if self.only_transferred:
+            return f" from {self.query_source} that made no query"
+        guided = f", with the gradients of {self.query_source}," * bool(self.query_source)
+        return f" {preposition} {self.queries.limit}{guided}" if self.queries else ""
 
     def imbalance(self) -> str:
         """What must be said if one class carries the figure, as it does for a model that always gives one answer."""
@@ -261,7 +288,7 @@ class Summary(Record):
             + " that the model gets right" * self.labelled
         )
         method = f"measured {settings.setting} with {settings.attack}"
-        method += f" in {self.queries.limit}" if self.queries else ""
+        method += self._means("in").removesuffix(",")
         if not distances.attacked:
             return f"There is no distance to measure in {self.threat}, as none of the {self.images:,} images is right."
         if distances.median is None:
