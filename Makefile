@@ -17,10 +17,13 @@ lint: .venv/.testing
 
 benchmarks: .venv/.testing
 	$(BIN)/pip install -q -e ".[benchmarks]"
+	$(BIN)/pip install -q --no-deps adv-lib
 	$(BIN)/python benchmarks/everything.py
 	$(BIN)/python benchmarks/fixed_step.py
 	$(BIN)/python benchmarks/grids.py
 	$(BIN)/python benchmarks/autoattack.py
+	$(BIN)/python benchmarks/distances.py
+	$(BIN)/python benchmarks/queries.py
 	$(BIN)/python benchmarks/transfer_cifar.py
 
 .venv/.installed: pyproject.toml

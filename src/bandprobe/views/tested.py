@@ -110,7 +110,7 @@ class TestedModel:
             self.judge_draws = 64 if shared else self.judge_draws
             text = (
                 f"The model is random{', with one draw per batch' if shared else ''}, which it did not declare. "
-                f"Gradients were averaged over draws, and each image was scored on {self.judge_draws} fresh ones."
+                f"Each image was scored on {self.judge_draws} fresh draws."
             )
             self.findings.append(Finding("random", text))
 
