@@ -31,14 +31,10 @@ class Auto(Attack):
     adaptive = True
 
     def for_transfer(self) -> Attack:
-        attack = Transfer(self.passes or (THOROUGH_PASSES if self.thorough else DEFAULT_PASSES))
-        object.__setattr__(attack, "spec", getattr(self, "spec", "auto"))
-        return attack
+        return Transfer(self.passes or (THOROUGH_PASSES if self.thorough else DEFAULT_PASSES)).named_like(self)
 
     def for_distances(self) -> Attack:
-        attack = LeastDistance(replace(self, follows_boundary=False), self.thorough, self.passes)
-        object.__setattr__(attack, "spec", self.spec)
-        return attack
+        return LeastDistance(replace(self, follows_boundary=False), self.thorough, self.passes).named_like(self)
 
     def estimate(self) -> int:
         return self.passes or (7000 if self.thorough else 100)

@@ -69,9 +69,6 @@ class Bisected(Attack):
     adaptive = True  # it hands the views on itself
     needs_gradients = False
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "spec", self.attack.spec)
-
     def run(self, problem: Problem) -> Outcome:
         wins = Wins(problem, self.blind)
         brackets, rows = Brackets(wins, 0.5, 0.03), wins.everyone()

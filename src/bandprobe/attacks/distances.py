@@ -51,9 +51,7 @@ class ShortSearch(Attack):
     own_budget = True
 
     def for_transfer(self) -> Attack:
-        attack = replace(self, blind=True)
-        object.__setattr__(attack, "spec", self.spec)
-        return attack
+        return replace(self, blind=True).named_like(self)
 
     def estimate(self) -> int:
         return 2 * self.steps + 6

@@ -241,6 +241,11 @@ class Attack(ABC):
     @abstractmethod
     def run(self, problem: Problem) -> Outcome: ...
 
+    def named_like(self, other: "Attack") -> "Attack":
+        """For an attack that runs in another's place, and is reported under its name."""
+        object.__setattr__(self, "spec", repr(other))
+        return self
+
     def is_users(self) -> bool:
         """Whether it runs code or reads images from outside the package."""
         return not is_ours(self)

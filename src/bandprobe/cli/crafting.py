@@ -1,6 +1,5 @@
 """`bandprobe craft` and `bandprobe export`."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -87,6 +86,3 @@ def export(
         raise InputError(f"export needs the folder of a study, and {study} was written by {made['command']}.")
     folders = export_images(bp.load_study(study), out, labels, bits, overwrite)
     print(f"Sets of images: {len(folders)}, listed in {printable(str(out.expanduser().resolve() / 'cells.csv'))}")
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (craft, export)

@@ -9,10 +9,10 @@ import typer
 from typer import Argument, Option
 
 import bandprobe as bp
-from bandprobe.cli import crafting
 from bandprobe.cli import options as o
 from bandprobe.cli.comparing import compare
 from bandprobe.cli.corrupting import corruptions
+from bandprobe.cli.crafting import craft, export
 from bandprobe.cli.ending import BAD_INPUT, finish
 from bandprobe.cli.evaluating import detect, evaluate
 from bandprobe.cli.help import Command, Group
@@ -54,7 +54,7 @@ def demo(out: o.Out = Path("runs/demo"), overwrite: o.Overwrite = False) -> None
 
 
 COMMANDS: tuple[Callable[..., None], ...] = (
-    evaluate, corruptions, compare, *crafting.COMMANDS, profile, detect, train, run, report,
+    evaluate, corruptions, compare, craft, export, profile, detect, train, run, report,
 )  # fmt: skip
 for command in COMMANDS:
     app.command(cls=Command)(o.with_groups(command))

@@ -40,7 +40,9 @@ def _by_view(attacker: Attacker) -> list[Attacker]:
 
 
 def _confirmed(judge: Judge, attacker: Attacker, problem: Problem) -> Verdicts:
-    attack = attacker.attack.for_distances() or Bisected(attacker.attack, not attacker.white_box)
+    attack = attacker.attack.for_distances() or Bisected(attacker.attack, not attacker.white_box).named_like(
+        attacker.attack
+    )
     crafted = replace(attacker, attack=attack).craft(problem)
     verdicts, region = judge.verdicts(crafted, problem.draws), problem.region
     change = crafted.images - region.clean

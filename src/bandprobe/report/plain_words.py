@@ -37,6 +37,10 @@ def findings(record: Any) -> list[str]:
         outcome = "right" if record.labelled else "with their answer unchanged"
         left = "at most " * record.is_robustness + _of_100(record.robust_accuracy)
         found.append(f"{attacker} leaves {left} in 100 {outcome}, when {limit}{band}.")
+        if record.curve:
+            first, *_ = record.curve
+            least = f"At the smallest budget that was tried, {record.length(first.eps)}"
+            found.append(f"{least}, it leaves {_of_100(first.accuracy)} in 100.")
     elif distances.median is None:
         found.append(f"{attacker} found no way to fool it on most of {those}{band}.")
     elif distances.attacked:

@@ -13,10 +13,10 @@ _ROUND_NUMBERS = np.array([float(f"{digit}e{power}") for power in range(-4, 7) f
 
 
 def accuracy_at(distance: np.ndarray, eps: float) -> float:
-    return float(np.mean(_holds(distance, eps)))
+    return float(np.mean(holds(distance, eps)))
 
 
-def _holds(distance: np.ndarray, eps: float) -> np.ndarray:
+def holds(distance: np.ndarray, eps: float) -> np.ndarray:
     """Distances are float32, so one that equals the budget may look larger by a rounding."""
     return distance > eps * (1 + 1e-6)
 
@@ -31,7 +31,7 @@ def distance_figures(columns: Columns, distinct: np.ndarray, norm: str) -> dict[
     def points(budgets: np.ndarray) -> list[dict[str, Any]]:
         rates = {float(eps): accuracy_at(distance, eps) for eps in budgets}
         return [
-            {"eps": eps, "accuracy": rate, "interval": rate_interval(_holds(distance, eps), distinct)}
+            {"eps": eps, "accuracy": rate, "interval": rate_interval(holds(distance, eps), distinct)}
             for eps, rate in rates.items()
         ]
 

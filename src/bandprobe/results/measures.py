@@ -11,6 +11,7 @@ from bandprobe.core.findings import Finding
 from bandprobe.core.specs import show_pixels
 from bandprobe.report.lengths import show_length
 from bandprobe.report.wording import counted
+from bandprobe.results.distances import holds
 from bandprobe.results.stored import Saveable
 from bandprobe.results.summary import Summary
 from bandprobe.threat.threat import NORMS, Threat
@@ -45,7 +46,7 @@ class Side:
 
     def at(self, eps: float) -> np.ndarray:
         if self.budgets is None:
-            return (self["distance"].astype(np.float64) > eps * (1 + 1e-6)).astype(np.float32)
+            return holds(self["distance"], eps).astype(np.float32)
         return self["curve"][:, int(np.abs(np.subtract(self.budgets, eps)).argmin())]
 
 
