@@ -324,3 +324,20 @@ def test_a_fixed_budget_finds_the_wins_behind_a_threshold():
 
     x += 0.01 * torch.rand(x.shape, generator=generator())
     assert bp.evaluate(Apply(model), (x, y), bp.Threat(0.7, "l2")).robust_accuracy < 0.1
+
+
+def test_l0_finds_the_one_pixel_whose_colour_the_gradient_gets_wrong():
+    """Every pixel helps a little. The first wins alone if it is black, though its gradient points to white."""
+
+    def model(images):
+        lead = (
+            1
+            - 0.3 * (images - 0.5).sum((1, 2, 3))
+            - 0.2 * (images[:, 0, 0, 0] - 0.5)
+            - 90 * (0.02 - images[:, 0, 0, 0]).relu()
+        )
+        return torch.stack([lead, 0 * lead], 1)
+
+    x = 0.5 + 0.01 * torch.rand(12, 1, 4, 4, generator=generator())
+    result = bp.evaluate(Apply(model), (x, torch.zeros(12, dtype=torch.long)), bp.Threat(norm="l0"))
+    assert result.distance.median() == 1

@@ -13,8 +13,8 @@ from bandprobe.attacks.escalation import MORE_EFFORT
 from bandprobe.attacks.halving import PAIR_VALUES
 from bandprobe.attacks.label_search import nearest
 from bandprobe.attacks.losses import Loss, log_odds
+from bandprobe.attacks.pixel_swaps import swap_pixels
 from bandprobe.attacks.problem import Attack, Oracle, Outcome, Problem
-from bandprobe.attacks.square import Square
 from bandprobe.attacks.tracking import Run, Tracks, rival_tracks, settle, untargeted_tracks
 from bandprobe.attacks.wins import Wins
 from bandprobe.core.findings import Finding
@@ -30,15 +30,18 @@ SPARSE_ROUNDS = tuple((count, within, replace(run, noise=run.noise / 5)) for cou
 ROUGH_ROUNDS = ((4, 4.0, Run(5, 1.0, 0.7)), (2, 1.3, Run(15, 0.6, 0.7)), (1, 1.0, Run(30, 0.4, 0.7)))
 RESTART = Run(40, 1.5, 0.7, noise=1.0, beats=True)
 # A search for a few values has so many local optima that one more restart always gains something.
-MAX_RESTARTS, MAX_SPARSE_RESTARTS, THOROUGH_RESTARTS = 6, 3, 16
+MAX_RESTARTS, MAX_L1_RESTARTS, MAX_L0_RESTARTS, THOROUGH_RESTARTS = 6, 3, 2, 16
 # Restarts are for all images if they take the first share off a sample's distances; they go on while they take the
 # second.
 PAYS, STILL_PAYS = 0.02, 0.003
-SWAP_QUERIES = 300  # for each pixel that an L0 distance may lose
+# Failed swaps after which an L0 search gives an image up: by default, in the check on a sample, and when thorough.
+PATIENCE, LONGER_PATIENCE, THOROUGH_PATIENCE = 70, 250, 1000
+STILL_FALLING = 0.05  # a last restart that takes more off them leaves the run inconclusive
 LABEL_QUERIES = 2000  # for each image of a model that has no gradient, before the search by scores
 CHECK_GAP = 0.05  # how far under each distance `auto` is asked to confirm that the image holds
 FEWEST, MOST = 3, 16  # images in a sample
 TRACKING, RESTARTS, CHECKS = "following the boundary", "restarts with noise", "auto just under each distance"
+SWAPS = "swapping pixels"
 NEARER = "Images that a fresh search broke 5% nearer"
 
 
@@ -93,7 +96,7 @@ class LeastDistance(Attack):
                 rows = found.distance.isfinite().nonzero()[:, 0]
                 wins.along_rays(rows, (found.images - problem.region.clean)[rows], found.distance[rows], 0.003, 0.003)
         if oracle.differentiable and problem.region.norm.discrete and not oracle.costly and wins.may_go_on():
-            _swap_pixels(wins, self.thorough)
+            _swap_longer(wins)
         plain = oracle.differentiable and _is_sound(oracle) and not problem.views and not self.thorough
         if wins.may_go_on() and not (plain and _holds(wins)):
             _challenge(wins, self.auto, problem.views, self.thorough)
@@ -107,6 +110,10 @@ def follow_boundaries(wins: Wins, thorough: bool = False) -> None:
         _track(wins, wins.everyone()[group])
     if not problem.oracle.costly and wins.may_go_on():
         _restart(wins, thorough)
+        if problem.region.norm.discrete:
+            with wins.charging(SWAPS):
+                patience = THOROUGH_PATIENCE if thorough else PATIENCE
+                swap_pixels(wins, wins.everyone(), _for_steps(problem.oracle), patience)
 
 
 def _for_steps(oracle: Oracle) -> Oracle:
@@ -126,6 +133,8 @@ def _track(wins: Wins, rows: Tensor) -> None:
     oracle = _for_steps(wins.problem.oracle)
     sparse = wins.problem.region.norm.sparse
     rounds = ROUGH_ROUNDS if not _is_sound(wins.problem.oracle) else SPARSE_ROUNDS if sparse else ROUNDS
+    if wins.problem.region.norm.discrete:  # swaps finish the job better than the last short steps
+        rounds = rounds[:3]
     with wins.charging(TRACKING):
         tracks = rival_tracks(wins, rows, oracle, rounds[0][0])
         if sparse:  # steps only approach the few best values, which the start may have already
@@ -145,7 +154,9 @@ def _sample(wins: Wins, share: int) -> Tensor:
 
 def _restart(wins: Wins, thorough: bool) -> None:
     """On a rough loss a search ends in one of many local optima. Then try again, for as long as that pays."""
-    most = THOROUGH_RESTARTS if thorough else MAX_SPARSE_RESTARTS if wins.problem.region.norm.sparse else MAX_RESTARTS
+    norm = wins.problem.region.norm
+    most = MAX_L0_RESTARTS if norm.discrete else MAX_L1_RESTARTS if norm.sparse else MAX_RESTARTS
+    most = THOROUGH_RESTARTS if thorough else most
     sample, rows, gains = _sample(wins, 24), wins.everyone(), torch.zeros_like(wins.size)
     gains[sample] = _restarted(wins, sample, 0)
     rough = thorough or bool(gains[sample].mean() > PAYS)
@@ -160,6 +171,9 @@ def _restart(wins: Wins, thorough: bool) -> None:
         quiet[rows] = torch.where(gained < STILL_PAYS, quiet[rows] + 1, 0)
         if gained.sum() < STILL_PAYS * len(wins.size) and not thorough:
             break
+        if number == most - 1 and gained.sum() > STILL_FALLING * len(wins.size):
+            text = f"The last restart still took {gained.sum() / len(wins.size):.0%} off the distances. {MORE_EFFORT}"
+            wins.findings.append(Finding("still_falling", text, inconclusive=True))
 
 
 def _restarted(wins: Wins, rows: Tensor, number: int) -> Tensor:
@@ -175,19 +189,14 @@ def _restarted(wins: Wins, rows: Tensor, number: int) -> Tensor:
     return (1 - wins.size[rows] / before).nan_to_num(0.0)
 
 
-def _swap_pixels(wins: Wins, thorough: bool) -> None:
-    """A gradient says little about a pixel's other colours, so try one pixel fewer by scores, on a sample or on all."""
-    rows = wins.everyone() if thorough else _sample(wins, 16)
-    with wins.charging("search by scores"):
-        while len(rows := rows[wins.size[rows].isfinite() & (wins.size[rows] > 1)]):
-            part = wins.part(rows, budgets := wins.size[rows] - 1).fork("swaps", wins.asked)
-            part = replace(part, oracle=_for_steps(part.oracle))
-            found = Square(SWAP_QUERIES, 0.2).search(part, part.region.project(wins.point[rows]))
-            won = wins.test(rows, found.point, budgets)
-            if not thorough and won.float().mean() > evidence.MATERIAL:
-                text = f"A search by scores fooled some images of a sample with fewer pixels. {MORE_EFFORT}"
-                wins.findings.append(Finding("still_falling", text, inconclusive=True))
-            rows = rows[won & thorough]
+def _swap_longer(wins: Wins) -> None:
+    """Whether more swaps would still shorten L0 distances, on a sample."""
+    before = wins.size[rows := _sample(wins, 16)]
+    with wins.charging(SWAPS):
+        swap_pixels(wins, rows, _for_steps(wins.problem.oracle), LONGER_PATIENCE)
+    if (wins.size[rows] < before).float().mean() > evidence.MATERIAL:
+        text = f"A longer search fooled a sample of the images with fewer pixels. {MORE_EFFORT}"
+        wins.findings.append(Finding("still_falling", text, inconclusive=True))
 
 
 def _holds(wins: Wins) -> bool:
