@@ -17,7 +17,7 @@ from bandprobe.attacks.pixel_swaps import swap_pixels
 from bandprobe.attacks.problem import Attack, Oracle, Outcome, Problem
 from bandprobe.attacks.tracking import Run, Tracks, rival_tracks, settle, untargeted_tracks
 from bandprobe.attacks.wins import Wins
-from bandprobe.core.findings import Finding
+from bandprobe.core.findings import Finding, joined
 from bandprobe.core.registry import Count, register
 from bandprobe.core.rows import fitting, per_row, slices
 
@@ -39,6 +39,7 @@ PATIENCE, LONGER_PATIENCE, THOROUGH_PATIENCE = 70, 250, 1000
 STILL_FALLING = 0.05  # a last restart that takes more off them leaves the run inconclusive
 LABEL_QUERIES = 2000  # for each image of a model that has no gradient, before the search by scores
 CHECK_GAP = 0.05  # how far under each distance `auto` is asked to confirm that the image holds
+ROUNDS_IN_DOUBT = 4  # of those checks, in a run that is inconclusive anyway. Each costs more than a run at one budget
 FEWEST, MOST = 3, 16  # images in a sample
 TRACKING, RESTARTS, CHECKS = "following the boundary", "restarts with noise", "auto just under each distance"
 SWAPS = "swapping pixels"
@@ -218,21 +219,24 @@ def _holds(wins: Wins) -> bool:
     return not campaign.findings
 
 
-def _challenge(wins: Wins, auto: Attack, views: Mapping[str, Oracle], whole: bool) -> None:
+def _challenge(wins: Wins, auto: Attack, views: Mapping[str, Oracle], thorough: bool) -> None:
     """Run `auto` just under the distances of a sample. If it breaks some, go on with all until it fails."""
     random = wins.problem.oracle.random
     gap = 3 * CHECK_GAP if random else CHECK_GAP  # most draws are a noisy measure
     brackets, everyone = Brackets(wins, gap, gap), wins.everyone()
-    rows, broken, tried = everyone[wins.size.isinf() | whole | torch.isin(everyone, _sample(wins, 6))], 0, 0
+    rows, broken, tried = everyone[wins.size.isinf() | thorough | torch.isin(everyone, _sample(wins, 6))], 0, 0
     with wins.charging(CHECKS):
-        for _ in range(MAX_ROUNDS):
+        for number in range(MAX_ROUNDS):
+            in_doubt = any(each.inconclusive for each in wins.findings) and bool(wins.size.isfinite().all())
+            if in_doubt and number >= ROUNDS_IN_DOUBT and not thorough:
+                break
             if not len(rows := brackets.open(rows)) or not wins.may_go_on():
                 break
             outcome, won = attempt(wins, auto, views, rows, budgets := brackets.budgets(rows))
             brackets.update(rows, budgets, won)
             # The doubts of a round on a few leftovers say little about the curve.
             if not tried or len(rows) >= len(everyone) / 2:
-                wins.findings += outcome.findings
+                wins.findings = joined([wins.findings, outcome.findings])
                 wins.evidence, broken, tried = outcome.evidence, int(won.sum()), len(rows)
             rows = everyone if won.float().mean() > evidence.MATERIAL else rows
     wins.evidence.update({(NEARER, True): broken, (NEARER, False): tried - broken})
