@@ -96,7 +96,7 @@ def test_class_folders_give_the_model_their_names(folder, tmp_path, cli):
 def test_the_denoiser_learns_under_each_guidance(guidance, net, tmp_path):
     threat, (x, y) = bp.Threat(0.1), patterns(48)
     bp.train(
-        f"denoiser({guidance}, width=4)", DATA, tmp_path, model=net, threat=threat, epochs=10, batch_size=16, rate=0.2
+        f"denoiser({guidance}, width=4)", DATA, tmp_path, model=net, threat=threat, epochs=14, batch_size=16, rate=0.2
     )
     attacked = bp.craft(net, (x, y), threat, attack="pgd(3)")
     before, after = (
@@ -125,7 +125,7 @@ def test_the_grey_path_trains_detects_and_purifies(tmp_path):
 
 
 def test_shipped_weights_are_small_and_have_cards():
-    assert len(shipped_names()) == 6 and sum(path.stat().st_size for path in SHIPPED.iterdir()) <= 15e6
+    assert len(shipped_names()) == 8 and sum(path.stat().st_size for path in SHIPPED.iterdir()) <= 20e6
     for name in shipped_names():
         card = load_tensors(locate(f"builtin:{name}"))[1]["card"]
         assert card["command"].startswith("bandprobe train") and card["measured"]["test_images"] == 10_000

@@ -15,6 +15,12 @@ def accelerators() -> list[torch.device]:
     return gpus + [torch.device("mps", 0)] * torch.backends.mps.is_available()
 
 
+def cpu_has_bfloat16() -> bool:
+    # Torch can be told to use narrower instructions than the CPU has, and older releases cannot list them.
+    listed: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    return bool(listed.get("avx512_bf16")) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def holds(device: torch.device, dtype: torch.dtype) -> bool:
     """Apple's MPS has no float64."""
     return device.type != "mps" or dtype != torch.float64

@@ -20,15 +20,13 @@ class Residual(nn.Module):
 
 
 class ConvNet(nn.Module):
-    """Six convolutions in three stages. It halves the image at once, which makes it cheap to train on a CPU."""
+    """Three stages of `depth` residual layers. It halves the image at once, so it is cheap to train on a CPU."""
 
-    def __init__(self, channels: int, classes: int, width: int) -> None:
+    def __init__(self, channels: int, classes: int, width: int, depth: int = 1) -> None:
         super().__init__()
-        self.features = nn.Sequential(
-            _unit(channels, width, 2, kernel=4), Residual(width),
-            _unit(width, 2 * width, 2), Residual(2 * width),
-            _unit(2 * width, 4 * width, 2), Residual(4 * width),
-        )  # fmt: skip
+        self.features = nn.Sequential()
+        for before, after, kernel in ((channels, width, 4), (width, 2 * width, 3), (2 * width, 4 * width, 3)):
+            self.features.extend([_unit(before, after, 2, kernel), *(Residual(after) for _ in range(depth))])
         self.head = nn.Linear(4 * width, classes)
 
     def forward(self, x: Tensor) -> Tensor:

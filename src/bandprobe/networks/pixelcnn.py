@@ -24,7 +24,8 @@ class MaskedConv(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         kernel = F.pad(self.weight, (0, 0, 0, 6 - len(self.taps))).unflatten(1, (2, 3)).permute(0, 3, 1, 2)
-        return F.conv2d(x, kernel, self.bias, padding=1)[:, :, :-1]
+        # Rows are cut with channels last, so that the backward pass keeps that layout too.
+        return F.conv2d(x, kernel, self.bias, padding=1).permute(0, 2, 3, 1)[:, :-1].permute(0, 3, 1, 2)
 
 
 class Block(nn.Module):
@@ -34,7 +35,8 @@ class Block(nn.Module):
         self.mix = nn.Conv2d(width, width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.mix(F.silu(self.masked(x)))
+        change = self.mix(F.silu(self.masked(x)))
+        return x.to(change) + change
 
 
 class Mixture(NamedTuple):
@@ -76,10 +78,12 @@ class PixelCNN(nn.Module):
         """The log-probability of each sub-pixel given all earlier ones. Values off the 8-bit grid are not rounded."""
         x = 2 * images - 1
         inputs = F.pad(x, (0, 0, 0, 0, 0, 1), value=1.0).contiguous(memory_format=torch.channels_last)
-        features, guess = self.split_first(self.first(inputs))
+        # Grey levels need all their digits, also in a training that runs the rest in bfloat16.
+        with torch.autocast("cpu", enabled=False):
+            features, guess = self.split_first(self.first(inputs))
         for block in self.blocks:
             features = block(features)
-        mixture = self.mixture(self.head(features).contiguous(), guess)
+        mixture = self.mixture(self.head(features).to(guess, memory_format=torch.contiguous_format), guess.contiguous())
 
         values = list(x[:, :, None].unbind(1))
         joint, totals = mixture.log_weights, [torch.zeros_like(x[:, 0])]

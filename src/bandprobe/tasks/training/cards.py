@@ -9,6 +9,7 @@ from bandprobe.core.specs import command_line
 from bandprobe.data.sources import IndexedData
 from bandprobe.defenses.catalog import defend, denoiser
 from bandprobe.defenses.detectors import Likelihood
+from bandprobe.defenses.distortions import GaussianNoise
 from bandprobe.tasks.evaluate import evaluate
 from bandprobe.tasks.training.recipes import Job, Trainee
 from bandprobe.threat.threat import Threat
@@ -39,10 +40,12 @@ def measured(
     model = trainee.classifier or job.model
     assert model is not None
     guarded = model if trainee.classifier else defend(model, denoiser(folder))
+    guarded = defend(model, GaussianNoise(trainee.sigma, 1, None)) if trainee.sigma else guarded
     budget, attack = (threat, ATTACK) if threat else (Threat(0), "noise")
     result = evaluate(
         guarded, test, budget, attack=attack, adaptive=False, device=device, checks=False, keep_images=False
     )
-    figures = {"test_images": len(test), "clean_accuracy": round(result.clean_accuracy, 4)}
+    plain = "accuracy_under_its_noise" if trainee.sigma else "clean_accuracy"
+    figures = {"test_images": len(test), plain: round(result.clean_accuracy, 4)}
     name = "accuracy_under_pgd20" if trainee.classifier else "accuracy_under_pgd20_on_the_bare_model"
     return figures | ({name: round(result.robust_accuracy, 4), "threat": str(threat)} if threat else {})

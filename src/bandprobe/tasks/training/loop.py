@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bandprobe.core.devices import cpu_has_bfloat16
 from bandprobe.core.errors import InputError
 from bandprobe.core.progress import log, progress_bar
 from bandprobe.core.randomness import Draws, seed_globals
@@ -42,8 +43,11 @@ def fit(
     data: IndexedData,
     schedule: Schedule,
     checkpoint: Path,
+    ours: bool,
 ) -> None:
+    """`ours` says that only the package's own networks take part, which are known to train well in bfloat16."""
     device = next(network.parameters()).device
+    coarse = ours and device.type == "cpu" and cpu_has_bfloat16()
     per_epoch = max(1, len(data) // schedule.batch_size)
     steps = math.ceil(schedule.epochs * per_epoch)
     rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
@@ -59,9 +63,10 @@ def fit(
             seed_globals(draws.global_seed(), [device])
             labels = batch.ids if batch.labels is None else batch.labels
             network.train().zero_grad()
-            with torch.enable_grad():
-                value = loss(_augmented(batch.images.to(device), schedule, draws), labels.to(device), draws)
-                value.backward()
+            images = _augmented(batch.images.to(device), schedule, draws)
+            with torch.enable_grad(), torch.autocast("cpu", torch.bfloat16, enabled=coarse):
+                value = loss(images, labels.to(device), draws)
+            value.backward()
             losses.append(value.item())
             if not math.isfinite(losses[-1]):
                 raise InputError(f"The loss became {losses[-1]} at step {step}. Train again with a lower --rate.")

@@ -29,6 +29,7 @@ from bandprobe.threat.region import Region
 from bandprobe.threat.threat import Threat
 
 Width = Annotated[int, Field(ge=1, le=1024)]
+Depth = Annotated[int, Field(ge=1, le=64)]
 REFERENCE_IMAGES = 5000
 
 
@@ -63,6 +64,7 @@ class Trainee:
     architecture: dict[str, Any]
     classifier: Classifier | None = None
     held_out: IndexedData | None = None
+    sigma: float = 0.0  # of the noise that the classifier is meant to see
 
 
 class Recipe(ABC):
@@ -92,18 +94,21 @@ class Classification(Recipe):
     """Cross-entropy on the clean batch, the attacked batch or both, mixed up if `alpha` is given."""
 
     width: int
+    depth: int
     clean: bool = True
     attacks: bool = False
     alpha: float | None = None
+    sigma: float = 0.0  # of Gaussian noise on every image
 
     def start(self, job: Job) -> Trainee:
         channels, height, width = job.shape
         described: dict[str, Any] = {"classes": job.classes, "class_names": job.data.class_names}
         if job.model is None:
-            architecture = {"channels": channels, "classes": job.classes, "width": self.width}
+            architecture = {"channels": channels, "classes": job.classes, "width": self.width, "depth": self.depth}
             network = ConvNet(**architecture).to(memory_format=torch.channels_last)
             info = ModelInfo(channels=channels, size=(height, width), outputs="logits", **described)
-            return Trainee(network, {"kind": "convnet", **architecture}, Classifier(network, info, [0.5], [0.25]))
+            classifier = Classifier(network, info, [0.5], [0.25])
+            return Trainee(network, {"kind": "convnet", **architecture}, classifier, sigma=self.sigma)
         model, info = job.model, job.model.info
         if not isinstance(model.network, nn.Module) or not last_layer(model.network):
             raise InputError("The model has no layers to train. Give a torch.nn.Module.")
@@ -118,11 +123,13 @@ class Classification(Recipe):
         architecture = copy.copy(model.architecture)
         if architecture["kind"] == "convnet":
             architecture["classes"] = job.classes
-        return Trainee(model.network, architecture, model)
+        return Trainee(model.network, architecture, model, sigma=self.sigma)
 
     def loss(self, job: Job, trainee: Trainee, images: Tensor, labels: Tensor, draws: Draws) -> Tensor:
         assert trainee.classifier is not None
         model = trainee.classifier.train()
+        if self.sigma:
+            images = images.add(draws.fork("noise").normal(*images.shape[1:]).to(images), alpha=self.sigma)
         halves = [images] if self.clean else []
         if self.attacks:
             halves.append(job.attacked([model, *job.sources], images, Criterion(labels), draws))
@@ -132,7 +139,7 @@ class Classification(Recipe):
             share = torch.from_numpy(scipy.special.betaincinv(self.alpha, self.alpha, quantiles)).to(images)
             # The batch is shuffled, so the next image is a random partner.
             *halves, wanted = (part.roll(1, 0).lerp(part, per_row(share, part)) for part in (*halves, wanted))
-        smoothing = 0.0 if self.attacks or self.alpha else 0.1
+        smoothing = 0.0 if self.attacks or self.alpha or self.sigma else 0.1
         logits, wanted = Adapter(model)(torch.cat(halves)), wanted.repeat(len(halves), 1)
         return F.cross_entropy(_competing(logits, model), _competing(wanted, model), label_smoothing=smoothing)
 
@@ -270,33 +277,39 @@ def _last_feature_map(model: Classifier, images: Tensor) -> Tensor:
 
 
 @register("recipe")
-def standard(width: Width = 48) -> Recipe:
+def standard(width: Width = 48, depth: Depth = 1) -> Recipe:
     """Cross-entropy on clean images."""
-    return Classification(width)
+    return Classification(width, depth)
 
 
 @register("recipe")
-def mixup(alpha: Positive = 1.0, width: Width = 48) -> Recipe:
+def gaussian(sigma: Positive = 0.25, width: Width = 48, depth: Depth = 1) -> Recipe:
+    """Cross-entropy on images with Gaussian noise, for `smoothing` and `certify` (Cohen et al., 2019)."""
+    return Classification(width, depth, sigma=sigma)
+
+
+@register("recipe")
+def mixup(alpha: Positive = 1.0, width: Width = 48, depth: Depth = 1) -> Recipe:
     """Cross-entropy on blends of two images and their labels (Zhang et al., 2018)."""
-    return Classification(width, alpha=alpha)
+    return Classification(width, depth, alpha=alpha)
 
 
 @register("recipe")
-def adversarial(width: Width = 48) -> Recipe:
-    """Cross-entropy on attacked images (Madry et al., 2018); with sources, ensemble adversarial training."""
-    return Classification(width, clean=False, attacks=True)
+def adversarial(width: Width = 48, depth: Depth = 1, alpha: Positive | None = None) -> Recipe:
+    """Cross-entropy on attacked images (Madry et al., 2018), which with `alpha` are mixed up."""
+    return Classification(width, depth, clean=False, attacks=True, alpha=alpha)
 
 
 @register("recipe")
-def trades(beta: Positive = 6.0, width: Width = 48) -> Recipe:
+def trades(beta: Positive = 6.0, width: Width = 48, depth: Depth = 1) -> Recipe:
     """Cross-entropy on clean images, plus beta times the divergence under attack (Zhang et al., 2019)."""
-    return Trades(width, beta=beta)
+    return Trades(width, depth, beta=beta)
 
 
 @register("recipe")
-def interpolated(alpha: Positive = 1.0, width: Width = 48) -> Recipe:
+def interpolated(alpha: Positive = 1.0, width: Width = 48, depth: Depth = 1) -> Recipe:
     """Mixup on the clean batch and on the attacked batch, weighted equally (Lamb et al., 2019)."""
-    return Classification(width, attacks=True, alpha=alpha)
+    return Classification(width, depth, attacks=True, alpha=alpha)
 
 
 @register("recipe")

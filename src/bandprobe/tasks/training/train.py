@@ -74,7 +74,8 @@ def train(
     If a model is hardened, the folder also gets the comparison of before and after, which `load_result` opens.
 
     Args:
-        recipe: `standard`, `mixup`, `adversarial`, `trades`, `interpolated`, `pixelcnn` or `denoiser`, as a spec.
+        recipe: `standard`, `gaussian`, `mixup`, `adversarial`, `trades`, `interpolated`, `pixelcnn` or
+            `denoiser`, as a spec.
         data: anything that `load_data` takes.
         model: the classifier to fine-tune (a copy is trained), or for `denoiser` the one that guides it.
             Left out, a small convolutional network is trained from scratch.
@@ -167,7 +168,7 @@ def train(
             if not _is_restored(folder, trainee, key):
                 optimizers = (fine_tuning if tuning else from_scratch)(trainee.network, rate)
                 loss = functools.partial(plan.loss, job, trainee)
-                fit(trainee.network, optimizers, loss, job.data, schedule, folder.new(CHECKPOINT))
+                fit(trainee.network, optimizers, loss, job.data, schedule, folder.new(CHECKPOINT), not (own or others))
                 plan.finish(trainee, place)
             card = {"command": command(settings, job, size), "data": Path(images.name).name, "images": len(images)}
             card |= settings | ({"model": own.info.name, **own.info.options} if own else {})
@@ -229,7 +230,7 @@ def _settled(
 ) -> tuple[Classifier, IndexedData, torch.device]:
     """The model on a device where it runs, the images framed for it, and that device."""
     adapter = Settling(model, device)
-    images, info = matched(images, adapter, CPU)
+    images, info, _ = matched(images, adapter, CPU)
     assert isinstance(adapter.model, Classifier)
     adapter.model.info = info
     return adapter.model, images, adapter.device
