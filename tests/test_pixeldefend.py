@@ -6,8 +6,9 @@ import torch
 from helpers import generator
 
 import bandprobe as bp
+from bandprobe.defenses.pixel_choice import PosteriorMean
 from bandprobe.defenses.wavefront import purify
-from bandprobe.networks.pixelcnn import PixelCNN
+from bandprobe.networks.pixelcnn import Mixture, PixelCNN
 from bandprobe.results.detection import roc_curve
 
 
@@ -39,6 +40,40 @@ def test_wavefronts_equal_raster_order(shape, reach):
         allowed = (torch.arange(256) - image[channel, i, j]).abs() <= reach
         image[channel, i, j] = conditional(network, image, channel, i, j).where(allowed, -torch.inf).argmax()
     assert torch.equal(purify(network, images, reach), wanted)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_the_posterior_mean_is_that_of_the_gaussian_mixture(channels):
+    weights, means, scales, couplings = (
+        torch.rand(1, size, 4, 5, generator=generator(size + seed), dtype=torch.float64)
+        for seed, size in enumerate([1, channels, channels, channels * (channels - 1) // 2])
+    )
+    mixture, seen = Mixture(weights[:, 0].log_softmax(1), means - 0.5, 3 + 9 * scales, couplings), levels(channels, 5)
+    chosen, noise = PosteriorMean(90)(mixture, seen), (45 / 127.5) ** 2 * torch.eye(channels)
+    for pixel, value in enumerate(seen.T.double() / 127.5 - 1):
+        total, mass = 0, 0
+        for part in range(4):
+            lower = torch.zeros(channels, channels).double()
+            lower[tuple(torch.tril_indices(channels, channels, -1))] = couplings[0, :, part, pixel]
+            spreads = (torch.pi / 3**0.5 / mixture.inverse_scales[0, :, part, pixel]).diag()
+            mean, root = mixture.means[0, :, part, pixel], torch.linalg.solve(torch.eye(channels) - lower, spreads)
+            prior = root @ root.T
+            weight = scipy.stats.multivariate_normal(mean, prior + noise).pdf(value)
+            weight *= mixture.log_weights[0, part, pixel].exp()
+            total, mass = (
+                total + weight * (mean + prior @ torch.linalg.solve(prior + noise, value - mean)),
+                mass + weight,
+            )
+        wanted = ((total / mass + 1) * 127.5).round().clamp(seen[:, pixel] - 90, seen[:, pixel] + 90).clamp(0, 255)
+        assert chosen[:, pixel].tolist() == wanted.tolist()
+
+
+def test_the_mean_decoder_never_looks_ahead():
+    network, images = density(3), levels(1, 3, 5, 5)
+    changed = images.clone()
+    changed[:, :, 2, 2] = 255 - changed[:, :, 2, 2]
+    moved = (purify(network, images, 48, False) != purify(network, changed, 48, False)).any(1).flatten()
+    assert not moved[:12].any() and moved[12] and moved[13:].any()
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -77,7 +112,7 @@ def test_p_values_are_uniform_on_clean_images_and_small_under_attack(cifar):
     assert scipy.integrate.trapezoid(true_rates, false_rates) > 0.9
 
 
-@pytest.mark.parametrize("method", ["greedy", "lbfgs"])
+@pytest.mark.parametrize("method", ["greedy", "mean", "lbfgs"])
 def test_purifying_lowers_bits_per_dimension_within_its_budget(cifar, method):
     defense, attacked = bp.build(f"pixeldefend(method={method})"), cifar[2][:3]
     purified = defense(attacked)

@@ -15,7 +15,7 @@ from bandprobe.defenses.learned import Learned
 from bandprobe.defenses.wavefront import purify
 from bandprobe.networks.pixelcnn import PixelCNN
 
-Method = Literal["greedy", "lbfgs"]
+Method = Literal["greedy", "mean", "lbfgs"]
 
 
 class PixelDefend(Learned):
@@ -47,9 +47,10 @@ class PixelDefend(Learned):
         levels = (self.admitted(images)[rows].clamp(0, 1) * 255).round().long()
         result = images.clone()
         if len(levels):
-            if self.method == "greedy":
+            if self.method != "lbfgs":
                 per_call = max(1, 2**12 // images.shape[3]) if images.device.type == "cpu" else len(levels)
-                parts = [purify(self.network, part, self.reach) for part in levels.split(per_call)]
+                greedy = self.method == "greedy"
+                parts = [purify(self.network, part, self.reach, greedy) for part in levels.split(per_call)]
             else:
                 parts = [self._minimised(part) for part in levels.split(1)]
             result[rows] = torch.cat(parts).to(images) / 255

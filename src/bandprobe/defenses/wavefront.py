@@ -1,4 +1,4 @@
-"""Greedy PixelCNN decoding, one wavefront at a time.
+"""PixelCNN decoding, one wavefront at a time.
 
 Pixel (i, j) depends on (i, j-1), (i-1, j-1), (i-1, j) and (i-1, j+1), all of which have a smaller 2i + j. So the pixels
 with equal 2i + j are independent, and each layer needs only its inputs on the last three wavefronts.
@@ -10,10 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bandprobe.networks.pixelcnn import Block, MaskedConv, Mixture, PixelCNN
-
-# Where the end bins' outer edges stand: far enough to take the whole tail, and finite so that no product is NaN.
-_FAR = 1e4
+from bandprobe.defenses.pixel_choice import Likeliest, PosteriorMean
+from bandprobe.networks.pixelcnn import Block, MaskedConv, PixelCNN
 
 
 class _CachedLayer:
@@ -39,15 +37,15 @@ class _CachedLayer:
         return total
 
 
-def purify(network: PixelCNN, levels: Tensor, reach: int) -> Tensor:
-    """Move each sub-pixel of NCHW grey levels, in raster order, to its likeliest value within `reach`."""
+def purify(network: PixelCNN, levels: Tensor, reach: int, greedy: bool = True) -> Tensor:
+    """Move each pixel of NCHW grey levels, in raster order, by up to `reach`: to its likeliest value, or its mean."""
     count, channels, height, width = levels.shape
     pixels = levels.permute(2, 3, 0, 1).contiguous()
     first = _CachedLayer(network.first, height, count)
     blocks = [block for block in network.blocks if isinstance(block, Block)]
     layers = [_CachedLayer(block.masked, height, count) for block in blocks]
     mixes = [(block.mix.weight.flatten(1).T, block.mix.get_parameter("bias")) for block in blocks]
-    chooser = _Chooser(reach, first.bias)
+    chooser = Likeliest(reach, first.bias) if greedy else PosteriorMean(reach)
     head, head_bias = network.head.weight.flatten(1), network.head.get_parameter("bias")
 
     for front in range(2 * height + width - 2):
@@ -65,42 +63,3 @@ def purify(network: PixelCNN, levels: Tensor, reach: int) -> Tensor:
         inputs[:, :channels] = chosen.to(inputs) / 127.5 - 1
         inputs[:, channels] = 1
     return pixels.permute(2, 3, 0, 1).contiguous()
-
-
-class _Chooser:
-    """The likeliest grey level in a window, channel after channel."""
-
-    def __init__(self, reach: int, like: Tensor) -> None:
-        self.reach = reach
-        edges = (torch.arange(-reach, 257 + reach).to(like) - 0.5) / 127.5 - 1
-        edges[: reach + 1], edges[256 + reach :] = -_FAR, _FAR
-        self.windows = edges.unfold(0, 2 * reach + 2, 1).contiguous()  # per level: the edges of its window's bins
-
-    def __call__(self, mixture: Mixture, levels: Tensor) -> Tensor:
-        weights, chosen = mixture.log_weights[0].exp(), []
-        values: list[Tensor] = []
-        for channel, level in enumerate(levels):
-            means, edges = mixture.mean(channel, values)[0], self.windows[level].T.contiguous()
-            # Each logistic is mirrored so that the window lies in its lower tail, where differences keep their digits.
-            sides = torch.where(level / 127.5 - 1 > means, -1.0, 1.0).to(means)
-            slopes = sides * mixture.inverse_scales[0, channel]
-            tails = (
-                torch.addcmul((-slopes * means)[:, None], slopes[:, None], edges).clamp_(min=_floor(edges)).sigmoid_()
-            )
-            weights = weights * sides
-            total = tails[0] * weights[0]
-            for tail, weight in zip(tails[1:], weights[1:], strict=True):
-                total.addcmul_(tail, weight)
-            best = total.diff(dim=0).max(0).indices
-            chosen.append((level - self.reach + best).clamp_(0, 255))
-            values.append(chosen[-1].to(means) / 127.5 - 1)
-            # The later channels weigh each component by how well it explained this one.
-            ends = tails.gather(1, torch.stack([best, best + 1]).expand(len(tails), -1, -1))
-            weights = (ends[:, 1] - ends[:, 0]) * weights
-            weights = weights / weights.sum(0).clamp_min(torch.finfo(means.dtype).tiny)
-        return torch.stack(chosen)
-
-
-def _floor(like: Tensor) -> float:
-    """Sigmoids of less than this would make products subnormal, which a CPU computes very slowly."""
-    return -600.0 if like.dtype == torch.float64 else -60.0
