@@ -12,6 +12,8 @@ from types import ModuleType
 
 import torch
 
+import bandprobe as bp
+
 
 def data_folder() -> Path:
     if "BANDPROBE_TEST_DATA" not in os.environ:
@@ -22,6 +24,18 @@ def data_folder() -> Path:
 def reference_models() -> ModuleType:
     sys.path.insert(0, str(data_folder()))
     return importlib.import_module("reference_models")
+
+
+def named_model(name: str) -> torch.nn.Module:
+    """One that `load_model` takes, or one of the data folder's."""
+    if ":" in name or "/" in name:
+        return bp.load_model(name).requires_grad_(False)
+    known = reference_models()
+    return (
+        (known if name in known.MODELS else importlib.import_module("published_defenses"))
+        .load(name)
+        .requires_grad_(False)
+    )
 
 
 def seconds(work: Callable[[], object]) -> float:

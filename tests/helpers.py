@@ -124,3 +124,16 @@ def snapshot(model):
         torch.get_rng_state().tolist(),
         np.random.get_state()[1].tolist(),
     )
+
+
+def tiny_diffusion(prediction="epsilon", **schedule):
+    """An untrained pipeline for the images of `patterns`."""
+    import diffusers
+
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        unet = diffusers.UNet2DModel(
+            12, block_out_channels=(4,), down_block_types=("DownBlock2D",), up_block_types=("UpBlock2D",),
+            layers_per_block=1, norm_num_groups=2, mid_block_type=None, dropout=0.1,
+        )  # fmt: skip
+    return diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler(prediction_type=prediction, **schedule))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import patterns, size_of, snapshot, trained_net
+from helpers import patterns, size_of, snapshot, tiny_diffusion, trained_net
 
 import bandprobe as bp
 from bandprobe.core.registry import components
@@ -21,7 +21,10 @@ SHAPE = (3, 12, 12)
 def defense_named(name):
     if name == "mixup_inference":
         return components("defense")[name](pool=patterns(16, 5), draws=3)
+    if name == "diffusion":
+        return components("defense")[name](tiny_diffusion(), t=10, steps=2)
     options = {"pixeldefend": "(any_size=true)", "denoiser": "(any_size=true)", "post_average": "(directions=2)"}
+    options["smoothing"] = "(0.1, draws=12)"
     return bp.build(name + options.get(name, ""), "defense")
 
 
@@ -92,11 +95,11 @@ def test_every_defense_deploys_and_is_as_random_as_it_says(name, net, data):
     with torch.inference_mode():
         assert torch.equal(fresh(x), fresh(x)) != defense.random
         assert torch.equal(seeded(x), seeded(x))
-        assert not torch.allclose(fresh(x).softmax(1), net(x).softmax(1), atol=1e-7, rtol=1e-4)
+        assert not torch.allclose(fresh(x)[:, :4].softmax(1), net(x).softmax(1), atol=1e-7, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
-    "spec", [*ATTACKS, *BANDS, *(name for name in components("defense") if name != "mixup_inference"), "jpeg(50)"]
+    "spec", [*ATTACKS, *BANDS, *sorted(components("defense").keys() - {"mixup_inference", "diffusion"}), "jpeg(50)"]
 )
 def test_specs_round_trip(spec):
     component = bp.build(spec)

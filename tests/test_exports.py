@@ -91,7 +91,7 @@ def test_an_evaluations_section_compiles(evaluated, cli, layout):
 
 
 @needs_latex
-@pytest.mark.parametrize("kind", ["distances", "profile", "detection", "corruptions", "comparison"])
+@pytest.mark.parametrize("kind", ["distances", "profile", "detection", "corruptions", "certify", "comparison"])
 def test_every_kind_of_run_exports_a_section_that_compiles(evaluated, tmp_path, cli, kind):
     net, data = trained_net(), patterns(40)
     if kind == "distances":
@@ -102,6 +102,8 @@ def test_every_kind_of_run_exports_a_section_that_compiles(evaluated, tmp_path, 
         bp.detect(net, data, "confidence", bp.Threat(0.05), limit=8, out=tmp_path)
     elif kind == "corruptions":
         bp.corruptions(net, patterns(8), out=tmp_path)
+    elif kind == "certify":
+        bp.certify(net, patterns(8), 0.25, draws=300, out=tmp_path)
     else:
         bp.compare(evaluated[0], evaluated[1], out=tmp_path)
     assert cli("report", tmp_path, "--save", "tex")[0] == 0

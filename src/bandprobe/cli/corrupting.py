@@ -32,9 +32,7 @@ def corruptions(
     reject: o.Reject = None,
     *,
     model_options: o.ModelOptions,
-    assume: Annotated[
-        list[str] | None, Option(help="Override a probe: random or deterministic.", rich_help_panel="Model")
-    ] = None,
+    assume: o.AssumedRandomness = None,
     keep_mode: o.KeepMode = False,
     data_options: o.DataOptions,
     limit: o.Limit = None,

@@ -15,6 +15,10 @@ EXAMPLES = {
         f"evaluate {_MODEL} --eps 8/255 --band 'low(96)' --defense jpeg --out runs/low",
         f"evaluate {_OWN} --eps 4/255 --fail-under 0.4 --out runs/gate",
     ],
+    "certify": [
+        "certify --model builtin:cifar10-gaussian --data cifar10 --limit 100 --sigma 0.25 --out runs/proven",
+        f"certify {_OWN} --sigma 0.5 --radii 0.5,1 --attack none --out runs/mine",
+    ],
     "corruptions": [
         f"corruptions {_MODEL} --out runs/corrupted",
         f"corruptions {_OWN} --corruption noise --corruption fog --severities 1,3 --out runs/some",
@@ -39,8 +43,8 @@ _VALUES = {
     "attack": "SPEC", "defense": "SPEC", "detector": "SPEC", "band": "SPEC", "classifier": "PATH", "assume": "WORD",
     "fail_under": "SHARE", "false_positives": "SHARE", "holdout": "SHARE", "test_eps": "EPS", "label_column": "NAME",
     "corruption": "NAME", "parameters": "NAME", "severities": "LIST", "ray": "ADDRESS", "name": "NAME=VALUE",
-    "save": "FORMAT", "targets": "KIND", "batch_size": "N", "first_label": "N", "fourier_noise": "RMS",
-    **dict.fromkeys(("epochs", "limit", "reject", "seed", "shard", "size", "steps", "workers"), "N"),
+    "save": "FORMAT", "targets": "KIND", "batch_size": "N", "first_label": "N", "fourier_noise": "RMS", "radii": "LIST",
+    **dict.fromkeys(("draws", "epochs", "limit", "reject", "seed", "shard", "size", "steps", "workers"), "N"),
 }  # fmt: skip
 
 

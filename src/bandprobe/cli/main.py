@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 import bandprobe as bp
 from bandprobe.cli import options as o
+from bandprobe.cli.certifying import certify
 from bandprobe.cli.comparing import compare
 from bandprobe.cli.corrupting import corruptions
 from bandprobe.cli.crafting import craft, export
@@ -54,7 +55,7 @@ def demo(out: o.Out = Path("runs/demo"), overwrite: o.Overwrite = False) -> None
 
 
 COMMANDS: tuple[Callable[..., None], ...] = (
-    evaluate, corruptions, compare, craft, export, profile, detect, train, run, report,
+    evaluate, certify, corruptions, compare, craft, export, profile, detect, train, run, report,
 )  # fmt: skip
 for command in COMMANDS:
     app.command(cls=Command)(o.with_groups(command))

@@ -67,6 +67,9 @@ GreyBox = Annotated[bool, Option("--grey-box", help="Craft without the defence."
 Workers = Annotated[int | None, Option(min=1, help="Processes to share the cores or GPUs.", rich_help_panel=_RUN)]
 Shard = Annotated[int | None, Option(min=1, help="Images worked on and stored together.", rich_help_panel=_RUN)]
 Reject = Annotated[int | None, Option(min=0, help="The output that means no answer.", rich_help_panel=_MODEL)]
+AssumedRandomness = Annotated[
+    list[str] | None, Option(help="Override a probe: random or deterministic.", rich_help_panel=_MODEL)
+]
 KeepMode = Annotated[bool, Option("--keep-mode", help="Do not switch to eval mode.", rich_help_panel=_MODEL)]
 Checks = Annotated[bool, Option(help="Stop if model and data do not seem to match.", rich_help_panel=_RUN)]
 

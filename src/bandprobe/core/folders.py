@@ -22,7 +22,7 @@ OUTPUTS = {
     "profile": (*_PAGE, "cells.csv", "gallery.npz"), "detect": (*_PAGE, "rows.npz", "detector.safetensors"),
     "train": (*WEIGHTS, "checkpoint.safetensors"), "corruptions": _EVALUATION,
     "compare": (*_PAGE, "rows.npz", "classes.csv"), "craft": ("summary.json", "per_image.csv"),
-    "export": ("cells.csv",),
+    "export": ("cells.csv",), "certify": (*_PAGE, "rows.npz"),
 }  # fmt: skip
 _DERIVED = ("compare", "export")  # made from other runs in a moment, so they replace only their own kind
 _STORED = re.compile(

@@ -14,10 +14,12 @@ from bandprobe.core.registry import Count, Fraction, Positive, Seed, Share, regi
 from bandprobe.core.usercode import ModelHandle, takes_model, with_model
 from bandprobe.defenses.averaging import PostAverage
 from bandprobe.defenses.contract import Defended, Defense, Pipeline, Preprocessor
+from bandprobe.defenses.diffusion import Diffusion
 from bandprobe.defenses.distortions import Crop, GaussianNoise, ResizePad, Rotation, Warp
 from bandprobe.defenses.learned import Denoiser
 from bandprobe.defenses.mixup import MixupInference, Mode, Pool
 from bandprobe.defenses.pixeldefend import Method, PixelDefend
+from bandprobe.defenses.smoothing import Smoothing
 from bandprobe.defenses.squeezing import BitDepth, Jpeg, Lowpass, Median
 from bandprobe.models.adapter import Adapter
 from bandprobe.models.classifier import Classifier, Model
@@ -81,6 +83,24 @@ def pixeldefend(
 ) -> Defense:
     """Purification by a PixelCNN (Song et al., 2018). `adaptive` spares the likeliest 90% of clean images."""
     return PixelDefend(eps, weights, method, spare if adaptive else 0.0, steps, any_size)
+
+
+@register("defense")
+def diffusion(
+    model: Any = "google/ddpm-cifar10-32",
+    t: Positive | None = None,
+    steps: Count | None = None,
+    any_size: bool = False,
+    seed: Seed | None = None,
+) -> Defense:
+    """Noise up to time `t` (0.1), removed by a diffusion model in `steps` (10) steps (Nie et al., 2022)."""
+    return Diffusion(model, t, steps, any_size, seed)
+
+
+@register("defense")
+def smoothing(sigma: Positive = 0.25, draws: Count = 100, alpha: Fraction = 0.001, seed: Seed | None = None) -> Defense:
+    """The majority under Gaussian noise, or no answer if it is in doubt (Cohen et al., 2019). See `certify`."""
+    return Smoothing(sigma, draws, alpha, seed)
 
 
 @register("defense")

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -18,6 +19,9 @@ from bandprobe.core.rows import slices, straight_through
 from bandprobe.models.adapter import Adapter
 from bandprobe.models.classifier import Model, ModelInfo, info_of, resized
 
+# True while a model runs as an attacker's sketch. A costly defence then cuts corners, also from deep inside a module.
+SKETCHING = ContextVar("sketching", default=False)
+
 
 @dataclass(frozen=True)
 class Pipeline:
@@ -29,6 +33,13 @@ class Pipeline:
     input_size: torch.Size | None = None
 
     def __call__(self, images: Tensor, draws: Draws) -> Tensor:
+        earlier = SKETCHING.set(SKETCHING.get() or self.max_draws is not None)
+        try:
+            return self._logits(images, draws)
+        finally:
+            SKETCHING.reset(earlier)
+
+    def _logits(self, images: Tensor, draws: Draws) -> Tensor:
         if self.defenses:
             inner = replace(self, defenses=self.defenses[1:], input_size=self.input_size or images.shape[-2:])
             depth = sum(not each.passive for each in self.defenses)
@@ -82,6 +93,8 @@ class Defense(nn.Module):
     random: bool = False
     backward: Literal["exact", "surrogate"] = "exact"
     passes: int = 1  # of the model, per image
+    costly = False  # it takes far longer than the model, and less while `SKETCHING`
+    abstains = False  # it adds a last output, which means no answer
     seed: int | None = None
     passive = False  # it only watches, so the other defences draw as they would without it
 
@@ -92,6 +105,10 @@ class Defense(nn.Module):
     def is_opaque(self) -> bool:
         """Whether nobody has vouched for its gradient."""
         return not is_ours(self)
+
+    def under_noise(self, sigma: float) -> "Defense":
+        """What to run in its place on images that come with Gaussian noise of this spread."""
+        return self
 
     def branches(self) -> Sequence["Defense"]:
         """For a defence with a hard gate: the defences that it switches between, which are attacked one by one."""

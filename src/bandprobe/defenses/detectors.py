@@ -93,7 +93,7 @@ class Detector(nn.Module):
         images, device = load_data(data, self.model, split="train"), first_weight(self.model).device
         check_calibration(len(images), false_positive_rate)
         with borrowed([self.model]):
-            images, _ = matched(images, Adapter(split_defenses(self.model)[0]), device)
+            images, *_ = matched(images, Adapter(split_defenses(self.model)[0]), device)
         batches = ((batch.images.to(device), batch.ids.to(device)) for batch in images.batches(64))
         self.set_threshold(torch.cat([self._score(x, Draws.of(seed, ids)) for x, ids in batches]), false_positive_rate)
         return self

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from bandprobe.core.fingerprints import fingerprint
 from bandprobe.core.registry import ObjectName, spec_of
 from bandprobe.core.specs import command_line
@@ -57,6 +59,12 @@ def _budgets(spec: RunSpec) -> list[float]:
 def class_names(run: Run) -> Sequence[str]:
     """The model's, or else those of class folders that were matched by their order."""
     return run.images.info.class_names or (run.data.class_names if "order" in run.data.rule else None) or ()
+
+
+def label_names(run: Run, labels: np.ndarray) -> dict[str, np.ndarray]:
+    """The column of that name, if the classes have names."""
+    names = class_names(run)
+    return {"label_name": np.array(names, dtype=str)[labels]} if names and labels.max() < len(names) else {}
 
 
 def model_name(run: Run, spec: ModelSpec) -> str:

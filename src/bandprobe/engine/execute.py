@@ -31,7 +31,7 @@ def check_workers(workers: int | None) -> None:
 def execute(schedule: Schedule, workers: int | None = None, ray: str | None = None) -> None:
     schedule.start()
     run = schedule.tasks[0].run
-    title = "Corrupting" if run.spec.corruptions else "Attacking"
+    title = "Corrupting" if run.spec.corruptions else "Certifying" if run.spec.certification else "Attacking"
     with progress_bar(title, run.data.count and sum(map(Task.images_left, schedule.tasks))) as schedule.advance:
         if run.data.count is None:
             _stream(schedule)

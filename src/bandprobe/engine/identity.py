@@ -58,6 +58,7 @@ def identify(run: Run, store: Store) -> tuple[dict[str, Any], Keys]:
         "save_images": spec.save_images,
     }  # fmt: skip
     judging |= {"corruptions": str(spec.corruptions)} if spec.corruptions else {}
+    judging |= {"alpha or draws": str(spec.certification)} if spec.certification else {}
     crafting |= {"queries": spec.queries} if spec.queries else {}
     adversarial = fingerprint([source, crafting, judging if len(run.attacks) > 1 or spec.queries else None])
     keys = Keys(fingerprint([adversarial, judging]), adversarial, source, inputs_of(run))

@@ -19,6 +19,7 @@ from bandprobe.core.progress import log
 from bandprobe.core.registry import components, register
 from bandprobe.core.usercode import LoadedFiles
 from bandprobe.data.sources import Batch, IndexedData
+from bandprobe.engine.certifying import certification_shard
 from bandprobe.engine.corrupting import corruptions_shard
 from bandprobe.engine.detection import detection_shard
 from bandprobe.engine.evaluation import evaluation_shard
@@ -35,6 +36,8 @@ def work(run: Run, keys: Keys, batch: Batch, job: Job) -> Shard:
     before, kept = session.passes.copy(), None if job.kept is None else torch.tensor(job.kept)
     if run.spec.corruptions:
         shard = corruptions_shard(run, keys, batch)
+    elif run.spec.certification:
+        shard = certification_shard(run, keys, batch)
     elif run.spec.calibration:
         shard = detection_shard(run, batch)
     else:

@@ -19,7 +19,11 @@ def from_hub(name: str, pretrained: bool, needs_head: bool) -> Classifier:
     """A Hugging Face Hub id, or a local folder laid out like a Hub repository. A missing head is filled with NaN."""
     local = Path(name).is_dir()
     try:
-        config = json.loads((Path(name) / "config.json" if local else _download_config(name)).read_bytes())
+        hint = "If it holds an ONNX file or a PEFT adapter, download that and give its path."
+        path = (
+            Path(name) / "config.json" if local else hub_file(name, "config.json", "timm or transformers model", hint)
+        )
+        config = json.loads(path.read_bytes())
         if "architecture" in config:
             return _from_timm(name, f"local-dir:{name}" if local else f"hf-hub:{name}", pretrained, needs_head)
         return _from_transformers(name, needs_head)
@@ -33,11 +37,12 @@ def from_hub(name: str, pretrained: bool, needs_head: bool) -> Classifier:
         ) from None
 
 
-def _download_config(name: str) -> Path:
+def hub_file(name: str, file: str, kind: str, hint: str = "") -> Path:
+    """Downloads the file that every model of this kind has."""
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(name, "config.json"))
+        return Path(hf_hub_download(name, file))
     except Exception as error:
         _refuse_if_gated(name, error)
         if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
@@ -46,10 +51,7 @@ def _download_config(name: str) -> Path:
                 "Check the spelling, or if it is private, set HF_TOKEN to your access token."
             ) from None
         if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
-            raise InputError(
-                f"{quoted(name)} has no config.json, so it is no timm or transformers model. "
-                "If it holds an ONNX file or a PEFT adapter, download that and give its path."
-            ) from None
+            raise InputError(f"{quoted(name)} has no {file}, so it is no {kind}. {hint}".strip()) from None
         raise InputError(
             f"Cannot get {quoted(name)} from the Hugging Face Hub ({type(error).__name__}). "
             "Check the name and the connection, or give a local folder."

@@ -23,6 +23,7 @@ PAPERS = {
     "defense": {
         "resize_pad": "xie2018mitigating", "jpeg": "dziugaite2016study", "bit_depth": "xu2018feature",
         "denoiser": "liao2018defense", "pixeldefend": "song2018pixeldefend", "post_average": "lin2019bandlimiting",
+        "smoothing": "cohen2019certified", "diffusion": "nie2022diffusion",
         "mixup_inference": _MIXUP, "gaussian_noise": _MIXUP, "rotation": _MIXUP,
         "crop_pad": f"xie2018mitigating {_MIXUP}", "crop_resize": f"guo2018countering {_MIXUP}",
     },

@@ -43,6 +43,8 @@ _BY_KIND = {
     r"frequencies Yin et al.~\cite{yin2019fourier}.",
     "rings": r"The search was repeated with the perturbation confined to each ring of DCT frequencies, much as "
     r"Sharma et al.~\cite{sharma2019effectiveness} confined theirs to bands.",
+    "certificates": r"The certificates are those of randomised smoothing~\cite{cohen2019certified}, with the bound of "
+    r"Clopper and Pearson at sample sizes fixed ahead, which share the failure probability.",
     "corruptions": r"The corruptions follow Hendrycks and Dietterich~\cite{hendrycks2019benchmarking}.",
 }
 _SPECTRA = r"The comparison of spectra follows Yin et al.~\cite{yin2019fourier}."

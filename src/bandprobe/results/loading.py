@@ -5,6 +5,7 @@ from typing import Any
 
 from bandprobe.core.errors import InputError, brief
 from bandprobe.core.files import PathLike, read_arrays, user_path
+from bandprobe.results.certificates import Certificates
 from bandprobe.results.comparison import Comparison
 from bandprobe.results.corruptions import Corruptions
 from bandprobe.results.detection import Detection
@@ -12,8 +13,8 @@ from bandprobe.results.evaluation import KeptImages, Result
 from bandprobe.results.stored import read_columns, read_summary
 
 
-def load_result(folder: PathLike) -> Result | Detection | Corruptions | Comparison:
-    """What `evaluate`, `detect`, `corruptions` or `compare` returned, from the folder that it or `save` wrote."""
+def load_result(folder: PathLike) -> Result | Detection | Corruptions | Certificates | Comparison:
+    """What `evaluate`, `detect`, `corruptions`, `certify` or `compare` returned, from its folder."""
     root = user_path(folder).absolute()
     if not (root / "summary.json").exists():
         raise InputError(f"{root} holds no finished run. Check the path, or run the same command again to finish it.")
@@ -27,7 +28,9 @@ def load_result(folder: PathLike) -> Result | Detection | Corruptions | Comparis
     return result
 
 
-def _opened(root: Path, summary: dict[str, Any]) -> Result | Detection | Corruptions | Comparison:
+def _opened(root: Path, summary: dict[str, Any]) -> Result | Detection | Corruptions | Certificates | Comparison:
+    if summary["kind"] == "certificates":
+        return Certificates(summary, read_columns(root, summary))
     if summary["kind"] == "detection":
         return Detection(summary, read_columns(root, summary), root)
     if summary["kind"] == "corruptions":

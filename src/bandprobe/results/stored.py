@@ -24,13 +24,14 @@ from bandprobe.results.summary import Summary
 _FIGURES = {
     "evaluation": ("clean_accuracy", "robust_accuracy", "success_rate"),
     "corruptions": ("clean_accuracy", "corrupted_accuracy"),
+    "certificates": ("clean_accuracy", "votes_per_image"),
     "detection": ("clean_accuracy", "false_positives"),
     "comparison": ("first", "second", "difference", "p", "p_mean"),
 }
 
 
 class Saveable:
-    """What the results of `evaluate`, `detect`, `corruptions` and `compare` have in common."""
+    """What the results of `evaluate`, `detect`, `corruptions`, `certify` and `compare` have in common."""
 
     command: str
     summary: dict[str, Any]  # what summary.json holds

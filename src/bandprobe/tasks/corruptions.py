@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from bandprobe.core.files import PathLike
 from bandprobe.corruption.suite import SEVERITIES, Suite
-from bandprobe.engine.description import class_names, command_of, settings_of
+from bandprobe.engine.description import command_of, label_names, settings_of
 from bandprobe.engine.execute import executed
 from bandprobe.engine.run import Run
 from bandprobe.engine.session import Session
@@ -72,12 +71,7 @@ def corruptions(
             flags["no_spectrum"] = not spectrum
             command = command_of(run, "corruptions", **dict.fromkeys(_IDLE), **flags)
             summary = summarise_corruptions(whole, {"settings": settings, "command": command})
-            result = Corruptions(summary, whole.columns | _label_names(run, whole.columns["label"]), whole.gallery)
+            result = Corruptions(summary, whole.columns | label_names(run, whole.columns["label"]), whole.gallery)
             if folder:
                 result.write(folder)
     return result
-
-
-def _label_names(run: Run, labels: np.ndarray) -> dict[str, np.ndarray]:
-    names = class_names(run)
-    return {"label_name": np.array(names, dtype=str)[labels]} if names and labels.max() < len(names) else {}

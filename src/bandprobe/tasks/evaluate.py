@@ -127,9 +127,10 @@ def _result(run: Run, whole: Shard, kept: KeptImages, title: str | None) -> Resu
     names = class_names(run)
 
     def name_of(index: int) -> str:
-        return (
-            "no answer" if index == run.spec.reject else names[index] if 0 <= index < len(names) else f"class {index}"
-        )
+        abstains = index == run.classes and any(each.abstains for each in run.model.pipeline.defenses)
+        if abstains or index == run.spec.reject:
+            return "no answer"
+        return names[index] if 0 <= index < len(names) else f"class {index}"
 
     def named(classes: np.ndarray) -> np.ndarray:
         return np.array(list(map(name_of, classes)), dtype=str)
