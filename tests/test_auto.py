@@ -308,3 +308,31 @@ def test_ripples_in_the_gradient_hide_nothing(net, data):
     threat = bp.Threat(12 / 255)
     rippled = bp.evaluate(lambda x: net(x + 0.002 * torch.sin(3000 * x)), data, threat)
     assert rippled.robust_accuracy <= bp.evaluate(net, data, threat).robust_accuracy < 1
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_screening_finds_a_steep_rival_far_down_the_ranking(norm):
+    model, x, y = linear_problem(200, classes=10, seed=5)
+    model[1].weight.data[7] *= 2
+    y = model(x).argmax(1)
+    distances = linear_distances(model, x, y, norm)
+    eps = float(distances.median()) * 1.0001
+    result = bp.evaluate(model, (x, y), bp.Threat(eps, norm))
+    assert torch.equal(result.robust.bool(), distances > eps)
+    assert sum(result.summary["passes"].values()) < 25 * 200
+
+
+def test_screening_widens_where_the_clean_gradient_is_too_flat():
+    model, x, y = linear_problem(64, seed=2)
+    eps, weight = float(linear_distances(model, x, y, "linf").median()), model[1].weight.detach()
+    gaps = x.flatten(1) @ (weight[0] - weight[1])
+
+    def terraced(images):
+        """The same boundary, but level around each clean image."""
+        gap = images.flatten(1) @ (weight[0] - weight[1])
+        own = gaps[torch.cdist(images.flatten(1), x.flatten(1)).argmin(1)]
+        share = 1 - gap / own
+        return torch.stack([own * (1 - 0.02 * share - 0.98 * share**3), 0 * gap], 1)
+
+    result = bp.evaluate(terraced, (x, y), bp.Threat(eps * 1.0001), assume="exact-gradients")
+    assert result.robust_accuracy == 0.5

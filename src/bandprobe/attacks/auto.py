@@ -19,6 +19,7 @@ from bandprobe.attacks.wins import Wins
 
 FAINT = 0.02  # noise that moves the margin by less than this share of a typical one is searched as if it were none
 PROMISING = 0.1  # a view that takes this share of the clean margin off some survivors gets a whole search
+WHOLE_PASS = "the exact gradient of the whole defence"
 TRY = GradientAttack(12, Cosine(0.6), STEADYING)
 
 
@@ -37,7 +38,7 @@ class Auto(Attack):
         return LeastDistance(replace(self, follows_boundary=False), self.thorough, self.passes).named_like(self)
 
     def estimate(self) -> int:
-        return self.passes or (7000 if self.thorough else 100)
+        return self.passes or (7000 if self.thorough else 40)
 
     def run(self, problem: Problem) -> Outcome:
         campaign = Campaign(problem, self.passes)
@@ -68,6 +69,8 @@ def _search(campaign: Campaign, views: Mapping[str, Oracle]) -> Campaign:
         Search(campaign).run()
     # If the best gradient is only a rough guide, the runner-up is as likely to break an image that stood.
     trusted = 0 if oracle.exact or oracle.costly else 1
+    if oracle.costly and oracle.exact and oracle.sketch:
+        views = {**views, WHOLE_PASS: replace(oracle, sketch=None, name=WHOLE_PASS)}
     useful = [
         view
         for place, (name, view) in enumerate(views.items())

@@ -1,5 +1,6 @@
 """The state of an `auto` run on one batch: the best point per image, who found it, and what it cost."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,9 @@ from bandprobe.core.findings import Finding
 CHECK_DRAWS, CHECK_DRAWS_OF_AVERAGE = 6, 2
 CONFIRMING_DRAWS = 24
 FEW_LEFT = 0.04
+COARSE_IMAGES = 24
+# On a nearly linear model, samples have their usual size from so many images, and never less than this share of it.
+FULL_SAMPLES, LEAST_SHARE = 2000, 0.3
 
 
 class Search(Protocol):
@@ -39,10 +43,11 @@ class Campaign:
         self.evidence: Evidence = Counter()
         self.searched: set[str] = set()  # the views that have had a whole search
         self.second_opinions: dict[str, str] = {}  # the stages that do not follow the best gradient, with their views
+        self.nearly_linear = False  # its gradient foretold what searches then found, so smaller checks will do
         self.allowance = None if passes_per_image is None else passes_per_image * len(problem)
 
         with self.charging("probes"):
-            self.clean_logits = problem.oracle.logits(problem.region.clean, problem.draws.fork("clean"))
+            self.clean_logits = self.coarse.logits(problem.region.clean, problem.draws.fork("clean"))
         margin = problem.criterion.margin(self.clean_logits)
         # Margins are compared in this unit. The floor keeps images that start at the boundary from looking remote.
         self.scale = margin.abs() + 0.1 * margin.abs().median() + 1e-12
@@ -72,6 +77,10 @@ class Campaign:
         """With so few survivors, no better attack could lower the figure by much."""
         left = self.expected_survivors() if self.random else len(self.survivors())
         return left <= max(0.5, FEW_LEFT * len(self.problem))
+
+    def sampled_share(self) -> float:
+        """Of their usual size, for the samples that test the search."""
+        return min(1.0, max(LEAST_SHARE, len(self.problem) / FULL_SAMPLES)) if self.nearly_linear else 1.0
 
     def count(self, check: str, hits: int, images: int) -> None:
         self.evidence.update({(check, True): hits, (check, False): images - hits})
@@ -105,19 +114,34 @@ class Campaign:
         start: Tensor | None = None,
         draws: int = 1,
         view: Oracle | None = None,
+        coarse: bool = False,
     ) -> Found:
         """Run a search on rows, which may repeat, and keep each image's best point. `draws` is for random models."""
         self.tries[stage] += 1
         part = self.problem[rows].fork(stage, self.tries[stage])
         part = replace(part, draws=part.draws.split(torch.arange(len(rows), device=rows.device)))
         part = part if aims is None else part.aimed(aims)
-        oracle = view or part.oracle
+        oracle = view or (self.coarse if coarse else part.oracle)
         oracle = replace(oracle, classify=oracle.sketch or oracle.classify, draws=draws if self.random else 1)
         part = replace(part, oracle=oracle, retire=part.retire and oracle.judges and not oracle.sketch)
         if not len(rows) or not self.can_afford(len(rows) * search.cost() * oracle.draws):
             return Found(Found.nothing(part).point if start is None else start, self.found.margin[rows])
         with self.charging(stage):
-            return self._record(stage, rows, part, search.search(part, start), measured=part.retire and view is None)
+            result = search.search(part, start)
+            if coarse and view is None and len(near := self._near_misses(result, oracle)):
+                result.margin[near] = self.problem[rows[near]].margin(result.point[near]).to(result.margin)
+            return self._record(stage, rows, part, result, measured=part.retire and view is None)
+
+    @functools.cached_property
+    def coarse(self) -> Oracle:
+        """The oracle's quicker form, if it has one and the images are enough to repay making it."""
+        oracle = self.problem.oracle
+        return (oracle.coarse and len(self.problem) >= COARSE_IMAGES and oracle.coarse()) or oracle
+
+    @staticmethod
+    def _near_misses(result: Found, oracle: Oracle) -> Tensor:
+        """The rows that seem fooled, but by too little to go by this oracle's word."""
+        return ((result.margin < 0) & (result.margin >= -oracle.slack)).nonzero()[:, 0]
 
     def offer(self, stage: str, rows: Tensor, point: Tensor) -> None:
         """Consider points that were found some other way."""

@@ -5,6 +5,7 @@ reach, and it is then run on just the images within that reach, with rising effo
 """
 
 import functools
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
@@ -56,6 +57,8 @@ class Challenger:
 def _restarts(campaign: Campaign, stage: str, rows: Tensor, effort: int) -> Found:
     """Several random starts per image, most of them aimed at the class that has come nearest."""
     part = campaign.problem[rows]
+    if not campaign.can_afford(len(rows)):
+        return Found(campaign.found.point[rows], campaign.found.margin[rows])
     with campaign.charging(stage):
         rivals = part.criterion.rivals(
             part.oracle.logits(part.region.render(campaign.found.point[rows]), part.draws), 4
@@ -144,9 +147,10 @@ def sample_of_survivors(campaign: Campaign) -> tuple[Tensor, Tensor]:
     """Some that are nearest to the boundary and some from all over; and the first kind alone."""
     survivors = campaign.survivors()
     ranked = survivors[campaign.distance(survivors).argsort(stable=True)]
-    count = max(3, min(NEAREST, len(ranked) // 4))
+    share = campaign.sampled_share()
+    count = max(3, round(share * min(NEAREST, len(ranked) // 4)))
     nearest, rest = ranked[:count], ranked[count:]
-    return torch.cat([nearest, rest[:: max(4, len(rest) // OTHERS + 1)]]), nearest
+    return torch.cat([nearest, rest[:: math.ceil(max(4, len(rest) // OTHERS + 1) / share)]]), nearest
 
 
 def _sweep(campaign: Campaign, challenger: Challenger) -> int:
@@ -175,10 +179,12 @@ def _gradients_mislead(campaign: Campaign, challengers: list[Challenger]) -> boo
     for challenger in challengers:
         if not len(sample := sample[~campaign.done[sample]]):
             break
+        distance, is_near = campaign.distance(sample), torch.isin(sample, nearest)
         gain, broken = challenger.challenge(campaign, sample, 1)
-        challenger.reach = 2 * float(gain.max().clamp_min(0))
         # Halving stops early on remote images, so only the nearest ones tell whether it finds the optimum.
-        near = gain[torch.isin(sample, nearest)] if challenger.stage != BY_SCORES else gain.clamp_min(0)
+        telling = is_near | (gain > distance / 2) | (not campaign.nearly_linear)
+        challenger.reach = 2 * float((gain * telling).max().clamp_min(0))
+        near = gain[is_near] if challenger.stage != BY_SCORES else gain.clamp_min(0)
         scatter = float(near.abs().quantile(0.75)) if len(near) else 0.0
         if scatter > ROUGH or broken > 1:
             signs.append(_SIGNS[challenger.stage])
@@ -210,6 +216,8 @@ _SIGNS = {
 
 def _slope_is_true(campaign: Campaign, rows: Tensor) -> bool:
     part = campaign.problem[rows]
+    if not campaign.can_afford(4 * len(rows)):
+        return True
     with campaign.charging("probes"):
         probe = part.probe(torch.zeros_like(part.region.clean), losses.margin)
         # A short step is swallowed by rounding and a long one bent by curvature, so either may vouch.

@@ -43,7 +43,7 @@ EFFORT = "Survivors broken by the last doubling of effort"
 def gather(campaign: Campaign, views: Mapping[str, Oracle], size: int | None = None) -> None:
     """Fills in the table of evidence from a sample of `size` images, and notes each doubt that it raises."""
     oracle, count = campaign.problem.oracle, len(campaign.problem)
-    size = size or (FEWEST if oracle.costly else max(FEWEST, min(MOST, count // 8)))
+    size = size or (FEWEST if oracle.costly else max(FEWEST, round(campaign.sampled_share() * min(MOST, count // 8))))
     if campaign.few_left():
         return
     if not oracle.differentiable:
@@ -82,7 +82,11 @@ def _compare_weaker_attacks(campaign: Campaign, rows: Tensor) -> None:
         if view.oracle.differentiable:
             gradient = view.probe(torch.zeros_like(region.clean), losses.log_odds).gradient
             points[ONE_STEP] = region.project(region.steepest(gradient) * region.eps)
-        points[BLACK_BOX] = Square(QUERIES, 0.2).search(replace(real, oracle=real.oracle.held(), retire=True)).point
+        points[BLACK_BOX] = (
+            Square(QUERIES, 0.2, 4 if campaign.nearly_linear else 1)
+            .search(replace(real, oracle=real.oracle.held(), retire=True))
+            .point
+        )
         won = {name: real.margin(point, name) < 0 for name, point in points.items()}
     campaign.count(WHOLE, int((~stood).sum()), len(rows))
     for name, wins in won.items():

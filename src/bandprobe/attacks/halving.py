@@ -1,21 +1,21 @@
-"""The main search of `auto`: a few untargeted steps, and then successive halving over (image, rival class) pairs."""
+"""The main search of `auto`: successive halving over (image, rival class) pairs."""
 
 import functools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from bandprobe.attacks import losses
 from bandprobe.attacks.campaign import Campaign
 from bandprobe.attacks.criterion import pick
 from bandprobe.attacks.loop import GradientAttack
 from bandprobe.attacks.problem import Oracle
+from bandprobe.attacks.screening import RIVALS, Pairs, Screen
 from bandprobe.attacks.stages import STEADYING, FadingNoise, Momentum
 from bandprobe.attacks.steppers import Cosine
 from bandprobe.core.rows import slices
 
-RIVALS = 9
 PAIR_VALUES = 2_000_000  # so many pixel values of pairs may be in hand at once, or else half as many as the images have
 
 
@@ -27,12 +27,14 @@ class Round:
     rivals: int = RIVALS  # and how many pairs an image keeps at most
     draws: int = 1
     noise: float = 0.0  # see `FadingNoise`
+    coarse: bool = False  # it may run in bfloat16
 
 
-OPENING, HALVING = (
-    (Round(2, 1.0), Round(5, 0.6)),
-    (Round(1, 1.0, 0.7), Round(4, 0.8, 0.2), Round(15, 1.2, 0.04, noise=1.5), Round(40, 1.5, noise=1.5)),
-)
+HALVING = (
+    Round(2, 0.8, 0.35, coarse=True), Round(5, 0.7, 0.15, coarse=True), Round(15, 1.2, 0.03, noise=1.5, coarse=True),
+    Round(32, 1.5, 0.01, noise=1.5, coarse=True), Round(8, 0.15),
+)  # fmt: skip
+EARLY = 2  # of those rounds, which show what a search yields
 # Made-up and noisy gradients get there more slowly, so their rounds are longer, use momentum, and drop less.
 ROUGH_OPENING = Round(8, 0.7), Round(20, 0.5, draws=2)
 ROUGH_HALVING = Round(5, 1.0, 0.6, 4), Round(15, 0.5, 0.25, 2), Round(25, 0.4)
@@ -53,12 +55,16 @@ class Search:
         self.rough = campaign.random or not (view or campaign.problem.oracle).exact
         self.stages = STEADYING if self.rough else ()
         self.rounds = RANDOM_HALVING if campaign.random else ROUGH_HALVING if self.rough else HALVING
+        self.room = max(len(campaign.problem) // 2, PAIR_VALUES // campaign.problem.region.clean[0].numel())
 
     def run(self) -> None:
         self.campaign.searched.add((self.view or self.campaign.problem.oracle).name)
         self._slip_past()
-        self._open()
-        self._halve()
+        if self.rough:
+            self._open()
+            self._halve(self._all_pairs(), 0)
+        else:
+            self._halve(self._screened_pairs(), EARLY)
 
     def _slip_past(self) -> None:
         """For a model that may reject: steps that ask for a wrong answer and for its acceptance at once."""
@@ -79,41 +85,61 @@ class Search:
             campaign.attempt(self.stage or "joint loss", attack, campaign.survivors(), view=self.view)
 
     def _open(self) -> None:
-        """Steps against all classes at once, for as long as they fool a good share. Weak models end here."""
+        """Steps against all classes at once. Weak models end here."""
         campaign = self.campaign
-        for number, each in enumerate(ROUGH_OPENING if self.rough else OPENING):
+        for number, each in enumerate(ROUGH_OPENING):
             rows, attack = campaign.survivors(), GradientAttack(each.steps, Cosine(each.size), self.stages)
-            start = campaign.found.point[rows] if number and self.rough else None
+            start = campaign.found.point[rows] if number else None
             campaign.attempt(self.stage or "untargeted steps", attack, rows, None, start, each.draws, self.view)
-            if not self.rough and (not len(rows) or campaign.done[rows].float().mean() < 0.4):
-                break
 
-    def _halve(self) -> None:
+    def _all_pairs(self) -> Iterator[Pairs]:
         campaign, survivors = self.campaign, self.campaign.survivors()
-        survivors = (
-            survivors[campaign.found.margin[survivors] >= -campaign.spread[survivors]] if campaign.random else survivors
-        )
+        if campaign.random:
+            survivors = survivors[campaign.found.margin[survivors] >= -campaign.spread[survivors]]
         count = RANDOM_RIVALS if campaign.random else RIVALS
         rivals = campaign.problem.criterion[survivors].rivals(campaign.clean_logits[survivors], count)
-        room = max(len(campaign.problem) // 2, PAIR_VALUES // campaign.problem.region.clean[0].numel())
-        waiting: list[tuple[Tensor, Tensor, Tensor]] = []
-        # Most pairs end in the first round, so that goes a group of images at a time, which bounds the memory.
-        for group in slices(len(survivors), max(1, room // rivals.shape[1])):
-            waiting.append(self._round(0, survivors[group].repeat(rivals.shape[1]), rivals[group].T.flatten(), None))
-            if group.stop == len(survivors) or sum(len(rows) for rows, _, _ in waiting) >= room:
-                pairs, waiting = tuple(map(torch.cat, zip(*waiting, strict=True))), []
-                for number in range(1, len(self.rounds)):
-                    pairs = self._round(number, *pairs)
+        for group in slices(len(survivors), max(1, self.room // rivals.shape[1])):
+            rows = survivors[group].repeat(rivals.shape[1])
+            yield Pairs(rows, rivals[group].T.flatten(), torch.zeros_like(campaign.found.point[rows]))
 
-    def _round(self, number: int, rows: Tensor, aims: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _screened_pairs(self) -> Iterator[Pairs]:
+        """Those that a linear model puts within reach, after the early rounds."""
+        screen = Screen(self.campaign, self.view, self.stage)
+        while True:
+            yield from self._rounds(screen.pairs(), range(EARLY))
+            if not screen.widen():
+                return
+
+    def _halve(self, pairs: Iterable[Pairs], first: int) -> None:
+        for _ in self._rounds(pairs, range(first, len(self.rounds))):
+            pass
+
+    def _rounds(self, groups: Iterable[Pairs], numbers: range) -> Iterator[Pairs]:
+        """What the rounds keep. Each waits for enough pairs to fill its batches, and no more, which bounds memory."""
+        for number in numbers:
+            groups = map(functools.partial(self._round, number), _gathered(groups, self.room))
+        return iter(groups)
+
+    def _round(self, number: int, pairs: Pairs) -> Pairs:
         campaign, each = self.campaign, self.rounds[number]
+        pairs = pairs[~campaign.done[pairs.rows]]
         stages = (Momentum(0.5), FadingNoise(each.noise, each.steps)) if each.noise else self.stages
-        attack = GradientAttack(each.steps, Cosine(each.size), stages, losses.margin)
-        result = campaign.attempt(
-            self.stage or f"halving round {number + 1}", attack, rows, aims, start, each.draws, self.view
-        )
+        attack, rows = GradientAttack(each.steps, Cosine(each.size), stages, losses.margin), pairs.rows
+        stage = self.stage or f"halving round {number + 1}"
+        result = campaign.attempt(stage, attack, rows, pairs.aims, pairs.points, each.draws, self.view, each.coarse)
         kept = ~campaign.done[rows] & (result.margin - 2 * campaign.spread[rows] < each.cut * campaign.scale[rows])
         if each.rivals < RIVALS:
             order = result.margin.argsort(stable=True).argsort()
             kept &= ((rows[:, None] == rows) & (order < order[:, None])).sum(1) < each.rivals
-        return rows[kept], aims[kept], result.point[kept]
+        return Pairs(rows, pairs.aims, result.point)[kept]
+
+
+def _gathered(groups: Iterable[Pairs], room: int) -> Iterator[Pairs]:
+    waiting: list[Pairs] = []
+    for group in groups:
+        waiting.append(group)
+        if sum(map(len, waiting)) >= 0.9 * room:
+            whole, waiting = Pairs.joined(waiting), []
+            yield whole
+    if waiting:
+        yield Pairs.joined(waiting)

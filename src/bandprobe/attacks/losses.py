@@ -25,7 +25,8 @@ def log_odds(logits: Tensor, criterion: Criterion) -> Tensor:
     """An increasing function of the cross-entropy whose gradient, unlike its own, survives a confident model."""
     if criterion.aims is not None:
         return pick(logits, criterion.aims) - without(logits, criterion.aims).logsumexp(1)
-    return criterion.wrong(logits).logsumexp(1) - criterion.safe(logits).logsumexp(1)
+    safe = criterion.safe(logits)
+    return criterion.wrong(logits).logsumexp(1) - (safe.squeeze(1) if safe.shape[1] == 1 else safe.logsumexp(1))
 
 
 def margin(logits: Tensor, criterion: Criterion) -> Tensor:

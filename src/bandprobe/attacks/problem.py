@@ -47,6 +47,7 @@ class Oracle:
     overruled: bool = False  # scores from out of sight may decide, so it must show that its own do
     echoes: bool = False  # its scores take those in, so their agreement with the judge shows nothing
     costly: bool = False  # a pass of the real model costs many of its classifier's
+    coarse: Callable[[], "Oracle | None"] | None = None  # makes a quicker form, with more slack, if there is one
 
     def held(self) -> "Oracle":
         """With the same draws in every call, as far as a seed decides them."""

@@ -79,6 +79,10 @@ class Region:
             images = (self.clean + point).clamp_(0, 1)
         return self.on_grid(images, self.levels) if self.levels else images
 
+    def change(self, point: Tensor) -> Tensor:
+        """What an allowed point adds to the clean image."""
+        return self.render(point).sub_(self.clean) if self.latent or self.levels else point
+
     def on_grid(self, images: Tensor, levels: int) -> Tensor:
         """Near images that a file of so many levels can hold, inside the budget where there are any."""
         origin = self.clean * levels
