@@ -1,17 +1,19 @@
+import json
 from unittest import mock
 
 import pytest
 import timm
 import torch
-from helpers import generator
+from helpers import Wrapped, generator, patterns, snapshot
 from torch import nn
 from transformers import ViTConfig, ViTForImageClassification
 
 import bandprobe as bp
 from bandprobe.models.adapter import Adapter
-from bandprobe.views import accelerated, kernels
+from bandprobe.views import accelerated, bfloat16, kernels
 from bandprobe.views.fast import fast_copy
 from bandprobe.views.kernels import CoarseBackward, Pointwise, Stem, Winograd
+from bandprobe.views.ordinary import ordinary_bytes
 
 
 def value_and_gradient(function, x):
@@ -75,9 +77,9 @@ def test_a_transformer_that_reads_its_layers_weights_is_copied_too(lead, monkeyp
 def test_only_large_jobs_whose_defences_need_no_gradient_get_a_coarse_one(pixels, defense, coarse, monkeypatch):
     monkeypatch.setattr(accelerated, "cpu_has_bfloat16", lambda: True)
     monkeypatch.setattr(accelerated, "COARSE_PIXELS", pixels)
-    x = torch.rand(2, 3, 32, 32, generator=generator())
+    x = torch.rand(6, 3, 32, 32, generator=generator())
     with mock.patch.object(CoarseBackward, "forward", autospec=True, side_effect=CoarseBackward.forward) as calls:
-        bp.craft("builtin:cifar10-pgd", x, bp.Threat(8 / 255), attack="fgsm", defense=defense, device="cpu")
+        bp.craft("builtin:cifar10-pgd", x, bp.Threat(8 / 255), attack="mim", defense=defense, device="cpu")
     assert calls.called == coarse
 
 
@@ -130,7 +132,53 @@ def test_a_shared_output_is_not_folded():
     assert_same(model, fast, x)
 
 
-@pytest.mark.parametrize("copier", [lambda self, memo: nn.Sequential(nn.Flatten(), nn.Linear(192, 3)), None])
-def test_a_copy_that_differs_or_cannot_be_made_is_dropped(copier):
-    model = type("Odd", (Awkward,), {"__deepcopy__": copier or (lambda self, memo: 1 / 0)})().eval()
+@pytest.mark.parametrize("use", [lambda conv: conv.weight.sum(), lambda conv: 1 / (conv.bias is None)])
+def test_a_copy_that_differs_or_fails_is_dropped(use):
+    class Prying(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * use(self[0])  # which folding the batch norm changes
+
+    model = with_statistics(Prying(nn.Conv2d(3, 4, 8, bias=False), nn.BatchNorm2d(4), nn.Flatten()))
     assert fast_copy(Adapter(model), torch.rand(2, 3, 8, 8))[0].model is model
+
+
+def test_the_copies_share_the_weights_and_change_none(monkeypatch):
+    monkeypatch.setattr(bfloat16, "cpu_has_bfloat16", lambda: True)
+    model, x = bp.load_model("builtin:cifar10-pgd"), torch.rand(4, 3, 32, 32, generator=generator())
+    before, (fast, _) = snapshot(model), fast_copy(Adapter(model), x)
+    coarse, slack = bfloat16.in_bfloat16(fast, x)
+    assert 0 < (coarse(x) - model(x)).abs().max() < slack and snapshot(model) == before
+    assert fast.model.network.head.weight.data_ptr() == model.network.head.weight.data_ptr()
+
+
+@pytest.mark.parametrize("coarse", [False, True])
+def test_bfloat16_changes_no_verdict(coarse, reference, monkeypatch):
+    monkeypatch.setattr(bfloat16, "cpu_has_bfloat16", lambda: coarse)
+    stored = json.loads((reference.HERE / "autoattack.json").read_text())["cifar_resnet2b"]
+    result = bp.evaluate(reference.load("cifar_resnet2b"), reference.images("cifar10_test", 250), bp.Threat(2 / 255))
+    assert result.robust.sum() <= stored["robust"][:250].count("1") and not result.findings
+    assert sum(result.summary["passes"].values()) <= 25 * 250
+
+
+def test_a_short_job_on_an_ordinary_model_makes_few_passes_of_its_own(net):
+    rows = []
+    net.register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
+    bp.craft(net, patterns(1), bp.Threat(0.1), attack="fgsm")
+    assert rows == [1, 1, 1]
+
+
+ODD_STEPS = {
+    "rounding": lambda x: x + (x * 8).round() / 8 * 1e-9,
+    "detached": lambda x: x + 1e-9 * x.detach(),
+    "numpy": lambda x: x + 1e-9 * torch.from_numpy(x.detach().numpy()),
+    "noise": lambda x: x + 1e-9 * torch.randn_like(x),
+    "skipped under autograd": lambda x: x if x.requires_grad else x / 2,
+    "hooked": lambda x: (x.requires_grad and x.register_hook(torch.neg), x)[1],
+    "saturating": lambda x: (50 * x).tanh(),
+}
+
+
+@pytest.mark.parametrize("step", [None, *ODD_STEPS])
+def test_only_smooth_passes_count_as_ordinary(net, step):
+    model, x = Adapter(Wrapped(net, before=ODD_STEPS.get(step))), patterns(1)[0]
+    assert (ordinary_bytes(model, x, model(x).detach()) is None) == (step is not None)

@@ -211,7 +211,9 @@ def test_no_name_writes_outside_the_folder(net, folder, tmp_path):
 def test_a_transfer_run_names_its_setting_and_spends_its_budget(net, data):
     result = bp.evaluate(net, data, bp.Threat(0.2), source=trained_net())
     assert "transfer attack (auto) at L-inf 0.2 with no band" in result.verdict
-    assert torch.equal(result.adversarial, bp.craft(net, data, bp.Threat(0.2)))
+    assert (result.adversarial - data[0]).flatten(1).abs().amax(1).tolist() == pytest.approx([0.2] * 24)
+    plain = bp.evaluate(net, data, bp.Threat(0.2), source=trained_net(), attack="mim")
+    assert torch.equal(plain.adversarial, bp.craft(net, data, bp.Threat(0.2), attack="mim"))
 
 
 def test_list(cli):

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from bandprobe.results.evaluation import Result
     from bandprobe.results.loading import load_result
     from bandprobe.results.study import Study, load_study
+    from bandprobe.tasks.attacker import attacker
+    from bandprobe.tasks.certify import certify
     from bandprobe.tasks.compare import compare
     from bandprobe.tasks.corruptions import corruptions
     from bandprobe.tasks.craft import craft
@@ -38,7 +40,9 @@ _HOMES = {
     "Result": "results.evaluation",
     "Study": "results.study",
     "Threat": "threat.threat",
+    "attacker": "tasks.attacker",
     "build": "core.registry",
+    "certify": "tasks.certify",
     "compare": "tasks.compare",
     "corruptions": "tasks.corruptions",
     "craft": "tasks.craft",
@@ -57,8 +61,8 @@ _HOMES = {
 }
 __all__ = [
     "Attack", "Defense", "Finding", "InputError", "Outcome", "Problem", "Result", "Study", "Threat", "__version__",
-    "build", "compare", "corruptions", "craft", "defend", "detect", "evaluate", "load_data", "load_detector",
-    "load_model", "load_result", "load_study", "profile", "register", "run", "train",
+    "attacker", "build", "certify", "compare", "corruptions", "craft", "defend", "detect", "evaluate",
+    "load_data", "load_detector", "load_model", "load_result", "load_study", "profile", "register", "run", "train",
 ]  # fmt: skip
 
 

@@ -18,8 +18,8 @@ from bandprobe.models.failures import call_failure
 D = TypeVar("D", bound=Data)
 
 
-def matched(data: D, adapter: Adapter, device: torch.device) -> tuple[D, ModelInfo]:
-    """The data framed for this model, and the model's description with its channels and classes filled in."""
+def matched(data: D, adapter: Adapter, device: torch.device) -> tuple[D, ModelInfo, Tensor]:
+    """The data framed for this model, its description with channels and classes, and its first image's scores."""
     info, failures = info_of(adapter.model), []
     # A file can be decoded to any number of channels, so the model gets to choose.
     choices = (3, 1, 4) if isinstance(data, FileData) and not info.channels else (info.channels,)
@@ -27,7 +27,7 @@ def matched(data: D, adapter: Adapter, device: torch.device) -> tuple[D, ModelIn
         images = data.framed_for(replace(info, channels=channels)).peek(2).images.to(device)
         check_workable(*images.shape[1:])
         try:
-            classes = adapter(images).shape[1]
+            classes = (scores := adapter(images)).shape[1]
         except InputError:
             raise
         except Exception as error:
@@ -40,7 +40,7 @@ def matched(data: D, adapter: Adapter, device: torch.device) -> tuple[D, ModelIn
         info = replace(info, channels=channels or images.shape[1], classes=classes)
         data = data.framed_for(info)
         data.check_sizes()
-        return data, info
+        return data, info, scores[:1]
     images, cause = failures[0]
     raise call_failure(adapter.model, images.to(adapter.device or device), cause) from cause
 

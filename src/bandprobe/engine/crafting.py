@@ -1,10 +1,12 @@
 """A run that makes adversarial images and gives no verdict."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
 from bandprobe.attacks.problem import Problem
+from bandprobe.core.fingerprints import row_digests
 from bandprobe.core.progress import log
 from bandprobe.data.sources import Batch
 from bandprobe.engine.run import Run
@@ -23,12 +25,15 @@ class Crafter:
 
     def problem(self, batch: Batch) -> Problem:
         run = self.run
-        images, draws = batch.images.to(run.device), run.draws(batch.ids)
+        images = batch.images.to(run.device)
+        # By content too, so that a loop over batches does not start each of them alike.
+        draws = run.draws(batch.ids ^ row_digests(images).to(batch.ids))
         if batch.labels is None:
             labels = self.attacker.oracle.logits(images, draws).argmax(1)
         else:
             labels = batch.labels.to(run.device) + run.decisions.label_shift
-        return run.problem(run.threat, images, run.targets.criterion(batch, labels, draws), batch.ids)
+        criterion = run.targets.criterion(batch, labels, run.draws(batch.ids))
+        return replace(run.problem(run.threat, images, criterion, batch.ids), draws=draws)
 
     def images(self, problem: Problem) -> Tensor:
         crafted = self.attacker.craft(problem)

@@ -111,7 +111,7 @@ class Judge:
                 scores = self.model.pipeline(images.detach(), draws)
             return straight_through(scores, oracle.classify(images, draws)) if images.requires_grad else scores
 
-        return replace(oracle, classify=classify)
+        return replace(oracle, classify=classify, coarse=None)
 
 
 def worse(answers: Tensor, others: Tensor, criterion: Criterion) -> Tensor:

@@ -19,11 +19,12 @@ from bandprobe.core.errors import InputError
 from bandprobe.core.findings import Finding
 from bandprobe.core.randomness import Draws
 from bandprobe.defenses.detectors import Detector, as_detector
+from bandprobe.defenses.smoothing import Smoothing
 from bandprobe.engine.attacker import Attacker, fused
 from bandprobe.engine.judge import Judge
 from bandprobe.engine.querying import askers, query_setting
 from bandprobe.engine.sanity import Checked, check_clean_accuracy, check_source
-from bandprobe.engine.session import Session
+from bandprobe.engine.session import Plan, Session
 from bandprobe.engine.spec import GRADIENTS, ModelSpec, RunSpec
 from bandprobe.engine.targets import Targets
 from bandprobe.models.classifier import info_of
@@ -45,10 +46,19 @@ class Decisions:
     calibration: tuple[float, float] | None = None  # a detector's threshold, and the gain from its scores to logits
 
 
+def _plan(spec: RunSpec, attacks: list[Attack]) -> Plan:
+    """Runs that share a session, or that call on further attacks, get the usual one."""
+    if any((spec.in_grid, spec.defenses, spec.detector, spec.corruptions, spec.queries, spec.threats[-1].eps is None)):
+        return Plan()
+    passes = sum(each.estimate() or Plan.passes_per_image for each in attacks) * len(spec.threats)
+    return Plan(passes, spec.judged, any(each.adaptive for each in attacks), spec.recorded)
+
+
 class Run:
     def __init__(self, session: Session, spec: RunSpec) -> None:
         self.session, self.spec = session, spec
         attacks = [session.part(each, as_attack) for each in spec.attacks]
+        session.plan = session.plan or _plan(spec, attacks)
         self.images = session.data(spec.data, spec.model)
         self.data, self.classes, self.device = self.images.data, self.images.classes, self.images.probe.device
         self.model = session.tested(spec.model, self.images, spec.defenses)
@@ -70,8 +80,7 @@ class Run:
         self._check_parts()
         self.checked = Checked()
         if spec.checks:
-            check = functools.partial(check_clean_accuracy, self.model.network(), self.images, spec.reject)
-            self.checked = session.once(("checked", self.images, spec.reject), check)
+            self.checked = session.once(("checked", self.images, spec.reject), self._checked)
         self.findings = (
             [Finding("data", note) for note in self.data.notes] + self.checked.findings + self.model.findings
         )
@@ -83,8 +92,19 @@ class Run:
         # Results depend on where shards end, so neither the device nor the batch size has a say in it. Fewer images
         # per shard save progress more often, and more keep the batches of a white-box search full.
         most = 250 if blind or spec.queries or spec.corruptions or self.model.pipeline.defenses else 1000
+        most = 50 if spec.certification else most
         fit = SHARD_VALUES // self.images.probe[0].numel()
         self.shard_size = spec.shard or min(most, fit // 8 * 8 or max(1, min(4, fit)))
+
+    def _checked(self) -> Checked:
+        try:
+            return check_clean_accuracy(self.model.network(), self.images, self.spec.reject)
+        except InputError:
+            # A network that was trained under noise may be lost without it.
+            if not any(isinstance(each, Smoothing) for each in self.model.pipeline.defenses):
+                raise
+            smoothed = replace(self.model, pipeline=replace(self.model.pipeline, max_draws=2))
+            return replace(check_clean_accuracy(smoothed, self.images, self.classes), predictions={})
 
     def _sources(self) -> list[TestedModel]:
         spec, bare = self.spec, self.model.bare
@@ -182,7 +202,8 @@ class Run:
         views = self.session.once(("views", model), lambda: Views(model, sample, twin))
         if role not in self.decisions.views:
             needless = role != "detector" and not any(each.uses_gradients for each in self.attacks)
-            assumed = "exact-gradients" if needless else spec.assumed(GRADIENTS)
+            assumed = spec.assumed(GRADIENTS) or ("exact-gradients" if model.ordinary and not twin else None)
+            assumed = "exact-gradients" if needless else assumed
             choice = self.session.once(
                 (model, assumed, threat, self.targets.kind), lambda: views.choose(sample, assumed)
             )

@@ -1,5 +1,6 @@
 """A process's models, data and parts: each loaded once, borrowed, and handed back at the end."""
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bandprobe.core.batching import BatchLimit
 from bandprobe.core.devices import CPU, holds
@@ -33,9 +34,12 @@ from bandprobe.models.failures import call_failure
 from bandprobe.models.identity import ingredients
 from bandprobe.models.loading import as_model, load_model
 from bandprobe.models.placement import Settling, choose_device, placed
+from bandprobe.views.choice import BATCH_BYTES
+from bandprobe.views.ordinary import ordinary_bytes
 from bandprobe.views.tested import TestedModel
 
 PROBE_IMAGES, PROBE_VALUES = 8, 8_000_000  # the most images, and the most pixel values in more than two
+STREAM_IMAGES = 1000  # that a stream is taken to hold
 T = TypeVar("T")
 
 
@@ -55,6 +59,18 @@ class Matched:
     info: ModelInfo
     classes: int
     probe: Tensor  # the first few images, on the run's device
+    model: ModelSpec
+    scores: Tensor  # that model's, on the first of them
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the session's runs will ask of a model, which decides how much set-up it repays."""
+
+    passes_per_image: int = 100
+    judged: bool = True
+    adaptive: bool = True
+    recorded: bool = True  # the results say which model it was, as it stood before its first call
 
 
 class Session(ExitStack):
@@ -62,6 +78,7 @@ class Session(ExitStack):
         super().__init__()
         self.device, self.batch_size = device, None if batch_size is None else BatchLimit(batch_size).size
         self.passes, self.shard_passes = Counter[str](), Counter[str]()  # all, and the part that shards account for
+        self.plan: Plan | None = None  # which its first run sets
         self.cache: dict[Hashable, Any] = {}
         self.slots: dict[str, tuple[Hashable, Any]] = {}
         self.parts: dict[int, tuple[Any, list[object]]] = {}  # each with its ingredients from before its first call
@@ -102,7 +119,9 @@ class Session(ExitStack):
 
     def model(self, spec: ModelSpec) -> LoadedModel:
         def load() -> LoadedModel:
-            given = self.noted(load_model(spec.model, **spec.options) if spec.options else as_model(spec.model))
+            given = load_model(spec.model, **spec.options) if spec.options else as_model(spec.model)
+            if self.plan is None or self.plan.recorded:
+                self.noted(given)
             device = choose_device(self.device, given)
             modules = self.enter_context(borrowed([given], device, spec.keep_mode))
             network, defenses = split_defenses(unwrapped(given))
@@ -117,20 +136,20 @@ class Session(ExitStack):
             given = spec.data, loaded.given
             data = as_data(*given) if spec.options is None else load_data(*given, **spec.options)
             with _watching(loaded):
-                data, info = matched(data, loaded.network, CPU)
+                data, info, scores = matched(data, loaded.network, CPU)
             data, classes = data.labelled_for(info), info.classes or 0
             if isinstance(data, ArrayData | FileData):
                 check_range(data.all_labels(), classes)
             probe = data.peek(fitting(PROBE_VALUES, data.peek(1).images.numel(), PROBE_IMAGES, fewest=2)).images
             # The attack works where it was told to, or beside the model, unless that would round the images.
             device = loaded.network.device if self.device is None else loaded.network.wanted
-            return Matched(data, info, classes, probe.to(device if holds(device, probe.dtype) else CPU))
+            return Matched(data, info, classes, probe.to(device if holds(device, probe.dtype) else CPU), model, scores)
 
         return self.once((spec, model), match)
 
     def tested(self, spec: ModelSpec, images: Matched, defenses: tuple[Any, ...] = ()) -> TestedModel:
         """The model behind these defences and its own, checked on these images. They may be another model's."""
-        loaded, probe = self.model(spec), images.probe
+        loaded, probe, plan = self.model(spec), images.probe, self.plan or Plan()
         key = spec, self.once(("probe", images), lambda: fingerprint([probe.shape, probe]))
 
         def network() -> TestedModel:
@@ -144,8 +163,14 @@ class Session(ExitStack):
                 raise call_failure(first.model, probe[:1].to(first.device), error, "source") from error
             adapter = first.around(first.model)
             adapter.classes, adapter.limit = classes, BatchLimit.for_images(probe.shape, first.device, self.batch_size)
-            pixels = (images.data.count or 0) * probe.shape[-2:].numel()
-            return TestedModel(Pipeline(adapter), probe, pixels, spec.classifier)
+            planned = (images.data.count or STREAM_IMAGES) * plan.passes_per_image
+            model = TestedModel(Pipeline(adapter), probe, planned, spec.classifier)
+            # A verdict is worth every check. For a named attack, one watched pass will do if it shows nothing odd.
+            if not plan.adaptive and images.model is spec and isinstance(adapter.model, nn.Module):
+                size = ordinary_bytes(adapter, probe[:1], images.scores)
+                if size is not None and size * min(adapter.limit.size, images.data.count or math.inf) <= BATCH_BYTES:
+                    model.first_scores = images.scores.to(probe.device)
+            return model
 
         def defended() -> TestedModel:
             chain = (*(each for given in defenses for each in self.defenses(given)), *loaded.defenses)
@@ -154,7 +179,8 @@ class Session(ExitStack):
             model = self.once(key, network).behind(tuple(placed(each, probe.device) for each in chain))
             with _watching(loaded):
                 model.check_defenses()
-            model.find_randomness(None if (word := spec.assumed(RANDOMNESS)) is None else word == "random")
+            word = spec.assumed(RANDOMNESS) or ("deterministic" if model.ordinary and not plan.judged else None)
+            model.find_randomness(None if word is None else word == "random")
             # A network that a named function has just built is in training mode by default, not by anyone's choice.
             if loaded.borrowed.switched and not is_reference(info_of(loaded.given).name):
                 text = "The model was in training mode, so it was run in eval mode. keep_mode=True keeps it."

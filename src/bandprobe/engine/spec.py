@@ -60,6 +60,7 @@ class RunSpec:
     detector: Any = None  # its scores are recorded, and with `calibration` the attacker must also get past it
     calibration: tuple[DataSpec, float] | None = None  # clean images, and the share of them to flag
     corruptions: Any = None  # a `Suite` to judge the images under, in place of any attack
+    certification: Any = None  # a `Certification`: the first defence is a smoothing, to be proven at each threat
     queries: int | None = None  # the attacker only asks the model, so often per image. Sources then guide it
     labels_only: bool = False
     seed: int = 0
@@ -69,6 +70,7 @@ class RunSpec:
     save_images: bool = False
     keep_images: bool = False
     judged: bool = True  # False only crafts
+    recorded: bool = True  # False if nothing is written or returned that says what was run
     in_grid: bool = False  # among other runs, which may reuse its images and already give the undefended figure
 
     def __post_init__(self) -> None:

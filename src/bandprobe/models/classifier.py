@@ -1,5 +1,6 @@
 """A network together with what it expects of its input."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -104,7 +105,7 @@ def resized(x: Tensor, size: Sequence[int]) -> Tensor:
 
 def first_weight(model: Model) -> Tensor:
     """A tensor with the model's precision and device."""
-    tensors = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
+    tensors = itertools.chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else []
     return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.zeros(0))
 
 

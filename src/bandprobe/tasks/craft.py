@@ -46,7 +46,7 @@ def craft(
     with Session(device, batch_size) as session:
         crafter = set_up(
             session, model, data, threat, files, attack=attack, defense=defense, targets=targets, seed=seed,
-            keep_mode=keep_mode,
+            keep_mode=keep_mode, recorded=out is not None,
         )  # fmt: skip
         if out is not None:
             for line in str(write_crafted(crafter, files, out, overwrite, crafted.append)).splitlines():
@@ -73,12 +73,13 @@ def set_up(
     seed: int,
     keep_mode: bool,
     checks: bool = False,
+    recorded: bool = True,
 ) -> Crafter:
     if as_threats(threat)[-1].eps is None:
         raise InputError("craft needs a budget, such as Threat(eps=8/255). For the least ones, use evaluate.")
     first, *others = (ModelSpec(each, keep_mode=keep_mode) for each in listed(model) or [model])
     spec = RunSpec(
         first, DataSpec(data), as_threats([threat]), (attack,), listed(defense), targets=targets, seed=seed,
-        checks=checks, judged=False,
+        checks=checks, judged=False, recorded=recorded,
     )  # fmt: skip
     return Crafter(Run(session, spec), others, files.codec)

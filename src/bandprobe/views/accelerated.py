@@ -7,16 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from bandprobe.core.batching import is_out_of_memory
+from bandprobe.core.devices import cpu_has_bfloat16
 from bandprobe.core.randomness import seed_globals
 from bandprobe.models.adapter import Adapter
 from bandprobe.models.classifier import Model, scores_in
 from bandprobe.views.fast import coarse_copy
 
 DEVICES = ("cuda",)
-# Compiling takes about as long as attacking this many pixels, so a smaller job is better off without.
-COMPILE_PIXELS = 20_000 * 224**2
-# A smaller job on a CPU would spend on the check what bfloat16 saves it.
-COARSE_PIXELS = 16 * 224**2
+# Compiling takes about as long as passes over this many pixels, so a smaller job is better off without.
+COMPILE_PIXELS = 400_000 * 224**2
+# A job with fewer passes, or on a CPU fewer pixels in them, would spend on the check what lower precision saves it.
+FEWEST_PASSES, COARSE_PIXELS = 100, 200 * 224**2
 MAX_ERROR, MIN_COSINE = 0.005, 0.98  # in shares of the logits' spread, and between gradients
 
 
@@ -36,9 +37,17 @@ class Accelerated(nn.Module):
             return scores_in(self.quick(images), self.model).float()
 
 
-def accelerated(exact: Adapter, probe: Tensor, pixels: int) -> tuple[Adapter, float]:
+def accelerated(exact: Adapter, probe: Tensor, passes: int) -> tuple[Adapter, float]:
     """The quickest form whose logits and gradients agree with `exact` on `probe`, and the slack that it adds."""
-    for build in _forms(exact, probe.device, pixels):
+    forms = _forms(exact, probe.device, passes * probe.shape[-2:].numel()) if passes >= FEWEST_PASSES else []
+    return agreeing(exact, probe, forms, MAX_ERROR, MIN_COSINE) or (exact, 0.0)
+
+
+def agreeing(
+    exact: Adapter, probe: Tensor, forms: list[Callable[[], Model]], most_error: float, least_cosine: float
+) -> tuple[Adapter, float] | None:
+    """The first form that is near enough, and how far its margins may be off."""
+    for build in forms:
         try:
             wanted, slope = _logits_and_gradient(exact, probe)
             candidate = exact.around(build())
@@ -48,9 +57,9 @@ def accelerated(exact: Adapter, probe: Tensor, pixels: int) -> tuple[Adapter, fl
                 break
             continue
         error, spread = float((logits - wanted).abs().max()), float((wanted.amax(1) - wanted.amin(1)).mean())
-        if error <= MAX_ERROR * spread and torch.cosine_similarity(gradient, slope, eps=1e-30).min() >= MIN_COSINE:
+        if error <= most_error * spread and torch.cosine_similarity(gradient, slope, eps=1e-30).min() >= least_cosine:
             return candidate, 3 * error
-    return exact, 0.0
+    return None
 
 
 def _forms(exact: Adapter, device: torch.device, pixels: int) -> list[Callable[[], Model]]:
@@ -62,12 +71,6 @@ def _forms(exact: Adapter, device: torch.device, pixels: int) -> list[Callable[[
     if device.type == "cpu" and pixels >= COARSE_PIXELS and cpu_has_bfloat16():
         return [functools.partial(coarse_copy, exact.model)]
     return []
-
-
-def cpu_has_bfloat16() -> bool:
-    # Torch can be told to use narrower instructions than the CPU has, and older releases cannot list them.
-    listed: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-    return bool(listed.get("avx512_bf16")) and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _logits_and_gradient(adapter: Adapter, probe: Tensor) -> tuple[Tensor, Tensor]:

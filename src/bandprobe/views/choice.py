@@ -19,7 +19,18 @@ from bandprobe.core.randomness import seed_globals
 from bandprobe.core.rows import slices
 from bandprobe.defenses.contract import Pipeline
 from bandprobe.models.adapter import Adapter
-from bandprobe.views.oracles import Classify, Source, declared_front, ensemble, guide, judged, moved, own_view, replayed
+from bandprobe.views.oracles import (
+    Classify,
+    Source,
+    coarse_view,
+    declared_front,
+    ensemble,
+    guide,
+    judged,
+    moved,
+    own_view,
+    replayed,
+)
 from bandprobe.views.replay import Style
 from bandprobe.views.survey import Survey, surveyed
 from bandprobe.views.tested import TestedModel
@@ -116,7 +127,7 @@ class Views:
         for name, module in self.survey.classifiers.items():
             adapter = Adapter(module, model.limit, model.passes)
             adapter.among = model.pipeline.model.among
-            guides[f"the submodule {name}"] = guide(TestedModel(Pipeline(adapter, front), model.probe))
+            guides[f"the submodule {name}"] = guide(TestedModel(Pipeline(adapter, front), model.probe, model.planned))
         if len(guides) > 1:
             guides["all the submodules"] = ensemble(list(guides.values()))
         if twin := self.surrogate:
@@ -159,7 +170,10 @@ class Views:
             name == REPLAY and not survey.steps
         )
         guessed = survey.guessed and name != SURROGATE
-        view = replace(view, name=name, limit=self.limit, exact=exact, costly=survey.costly, guessed=guessed)
+        costly = view.costly or survey.costly
+        view = replace(view, name=name, limit=self.limit, exact=exact, costly=costly, guessed=guessed)
+        if name == OWN and exact and not (view.guide or self.model.pipeline.defenses or self.model.random):
+            view = replace(view, coarse=functools.partial(coarse_view, self.model, view))
         if not survey.overruled or self.model.random or name == SURROGATE:
             return view
         return replace(view, exact=False, overruled=True, echoes=name not in (INNER, NUMBERED.format(1), *self.guides))

@@ -1,7 +1,7 @@
 """A private, faster copy of a model for the attacker. The judge never uses it."""
 
-import copy
 from collections import Counter
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -9,74 +9,99 @@ from torch import Tensor, nn
 from bandprobe.core.batching import is_out_of_memory
 from bandprobe.core.randomness import seed_globals
 from bandprobe.models.adapter import Adapter
-from bandprobe.models.copying import copied
+from bandprobe.models.classifier import Model
+from bandprobe.models.copying import mirrored
 from bandprobe.views.kernels import CoarseBackward, faster_layer, is_dense
 
 TOLERANCE = 1e-3
+# Making the copy takes a few passes and some milliseconds, which fewer passes, or pixels in them, cannot repay.
+FEWEST_PASSES, FEWEST_PIXELS = 12, 300 * 32**2
 COARSE_CHANNELS = 16  # with fewer, converting the gradient costs what the products save
 
 
-def fast_copy(original: Adapter, probe: Tensor) -> tuple[Adapter, float]:
+def fast_copy(
+    original: Adapter, probe: Tensor, repaid: bool = True, known: Tensor | None = None
+) -> tuple[Adapter, float]:
     """The fastest copy that agrees with the original on `probe`, or else the original.
 
     Also returns how far past a decision boundary the copy's logits must be for the original to agree.
+    `known` holds the original's scores on `probe`, if they are at hand.
     """
-
-    def scores(adapter: Adapter) -> Tensor:
-        seed_globals(0, [probe.device])
-        return adapter(probe).detach().nan_to_num(0.0, 0.0, 0.0)
-
-    wanted = scores(original)
-    spread = float((wanted.amax(1) - wanted.amin(1)).mean())
-    rounding = torch.finfo(wanted.dtype if original.like is None else original.like.dtype).eps * float(
-        wanted.abs().max()
-    )
-    slack = 1e-4 * spread + 4 * rounding
-    if isinstance(original.model, nn.Module):
-        for channels_last in (True, False):
-            try:
-                candidate = original.around(_optimised(original, probe, channels_last))
-                error = float((scores(candidate) - wanted).abs().max())
-            except Exception as failure:
-                if is_out_of_memory(failure):
-                    break
-                continue
-            if error <= TOLERANCE * spread + 16 * rounding:
-                return candidate, slack + 3 * error
-    return original, slack
+    wanted = _scores(original, probe) if known is None else known
+    found = checked_rewrite(original, probe, wanted) if repaid else None
+    slack = 1e-4 * _spread(wanted) + 4 * _rounding(original, wanted)
+    return (found[1], slack + 3 * found[2]) if found else (original, slack)
 
 
-def _optimised(original: Adapter, probe: Tensor, channels_last: bool) -> nn.Module:
-    assert isinstance(original.model, nn.Module)
-    model = copied(original.model).requires_grad_(False)
-    if original.like is not None and original.like.dtype in (torch.float16, torch.bfloat16) and probe.is_cpu:
-        model.float()
-    pairs, shapes = _trace(original.around(model), probe[:1])
-    replacements: dict[nn.Module, nn.Module] = {}
-    for first, second in pairs:
-        if isinstance(first, nn.Conv2d) and isinstance(second, nn.BatchNorm2d):
-            assert second.running_mean is not None and second.running_var is not None
-            first.weight, first.bias = nn.utils.fuse_conv_bn_weights(
-                first.weight,
-                first.bias,
-                second.running_mean,
-                second.running_var,
-                second.eps,
-                second.weight,
-                second.bias,
-            )
-            replacements[second] = nn.Sequential(*second.children())  # timm's BatchNormAct2d holds its activation
-        elif isinstance(first, nn.ReLU) and isinstance(second, nn.MaxPool2d):
-            # They commute, and the ReLU has less to do after the pooling.
-            replacements.update({first: nn.Identity(), second: nn.Sequential(second, nn.ReLU())})
-    if channels_last:
-        replacements = {layer: faster_layer(layer, shape) for layer, shape in shapes.items()} | replacements
-    return _with_replacements(model, replacements)
+def checked_rewrite(original: Adapter, probe: Tensor, wanted: Tensor) -> tuple["Rewrite", Adapter, float] | None:
+    """The fastest rewrite whose scores on `probe` are near `wanted`, with the copy that it made, and its error."""
+    for channels_last in (True, False) if isinstance(original.model, nn.Module) else ():
+        try:
+            rewrite = Rewrite.traced(original, probe[:1], channels_last)
+            candidate = original.around(rewrite(original.model))
+            error = float((_scores(candidate, probe) - wanted).abs().max())
+        except Exception as failure:
+            if is_out_of_memory(failure):
+                break
+            continue
+        if error <= TOLERANCE * _spread(wanted) + 16 * _rounding(original, wanted):
+            return rewrite, candidate, error
+    return None
+
+
+def _scores(adapter: Adapter, probe: Tensor) -> Tensor:
+    seed_globals(0, [probe.device])
+    return adapter(probe).detach().nan_to_num(0.0, 0.0, 0.0)
+
+
+def _spread(scores: Tensor) -> float:
+    return float((scores.amax(1) - scores.amin(1)).mean())
+
+
+def _rounding(model: Adapter, scores: Tensor) -> float:
+    return torch.finfo(scores.dtype if model.like is None else model.like.dtype).eps * float(scores.abs().max())
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """How to make a fast copy of a model, from its weights of the moment. Layers go by their place in `modules()`."""
+
+    pairs: list[tuple[int, int]]  # in which the first feeds the second and nothing else
+    shapes: dict[int, torch.Size]  # of the inputs of the layers that may take a faster form
+    widens: bool  # a CPU is slow in half precision
+
+    @classmethod
+    def traced(cls, original: Adapter, image: Tensor, channels_last: bool) -> "Rewrite":
+        assert isinstance(original.model, nn.Module)
+        half = original.like is not None and original.like.dtype in (torch.float16, torch.bfloat16)
+        model = (plain := cls([], {}, half and image.is_cpu))(original.model)
+        pairs, shapes = _trace(original.around(model), image)
+        places = {layer: place for place, layer in enumerate(model.modules())}
+        sizes = {places[layer]: shape for layer, shape in shapes.items() if channels_last}
+        return cls([(places[first], places[second]) for first, second in pairs], sizes, plain.widens)
+
+    def __call__(self, original: Model) -> nn.Module:
+        assert isinstance(original, nn.Module)
+        model = mirrored(original).float() if self.widens else mirrored(original)
+        layers, replacements = list(model.modules()), dict[nn.Module, nn.Module]()
+        for first, second in ((layers[first], layers[second]) for first, second in self.pairs):
+            if isinstance(first, nn.Conv2d) and isinstance(second, nn.BatchNorm2d):
+                assert second.running_mean is not None and second.running_var is not None
+                statistics = second.running_mean, second.running_var, second.eps
+                first.weight, first.bias = nn.utils.fuse_conv_bn_weights(
+                    first.weight, first.bias, *statistics, second.weight, second.bias
+                )
+                replacements[second] = nn.Sequential(*second.children())  # timm's BatchNormAct2d holds its activation
+            elif isinstance(first, nn.ReLU) and isinstance(second, nn.MaxPool2d):
+                # They commute, and the ReLU has less to do after the pooling.
+                replacements.update({first: nn.Identity(), second: nn.Sequential(second, nn.ReLU())})
+        faster = {layers[place]: faster_layer(layers[place], shape) for place, shape in self.shapes.items()}
+        return _with_replacements(model, faster | replacements)
 
 
 def coarse_copy(model: nn.Module) -> nn.Module:
     """The same model on the same weights, with the backward pass of its convolutions in bfloat16."""
-    model = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+    model = mirrored(model)
     layers = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d) and _is_plain(layer)]
     worthwhile = (layer for layer in layers if is_dense(layer) and min(layer.weight.shape[:2]) >= COARSE_CHANNELS)
     return _with_replacements(model, {layer: CoarseBackward(layer) for layer in worthwhile})
@@ -85,7 +110,7 @@ def coarse_copy(model: nn.Module) -> nn.Module:
 def _with_replacements(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> nn.Module:
     for parent in list(model.modules()):
         for name, child in list(parent._modules.items()):
-            if child in replacements:
+            if child in replacements and replacements[child] is not child:
                 parent._modules[name] = replacements[child].train(child.training)
     return model
 

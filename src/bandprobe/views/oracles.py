@@ -8,15 +8,17 @@ from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from bandprobe.attacks.problem import Oracle
 from bandprobe.core.randomness import Draws
 from bandprobe.core.rows import straight_through
 from bandprobe.defenses.contract import Defense, Pipeline, Preprocessor
+from bandprobe.models.adapter import Adapter
 from bandprobe.models.subsets import restricted
 from bandprobe.views.accelerated import accelerated
-from bandprobe.views.fast import fast_copy
+from bandprobe.views.bfloat16 import in_bfloat16
+from bandprobe.views.fast import FEWEST_PASSES, FEWEST_PIXELS, fast_copy
 from bandprobe.views.inner_logits import by_image, combined, logit_sets
 from bandprobe.views.replay import Replay, Style
 from bandprobe.views.tape import Tape
@@ -32,17 +34,19 @@ Classify = Callable[[Tensor, Draws], Tensor]
 def own_view(model: TestedModel, defenses: tuple[Defense, ...] | None = None, fast: bool = True) -> Oracle:
     """The pipeline with its own gradients, on the fast copy."""
     chain, probe = model.pipeline.defenses if defenses is None else defenses, model.probe[:2]
-    network, slack = model.once("fast", lambda: fast_copy(model.pipeline.model, probe))
+    network, slack = _fast(model)
     # A defence that calls the model may use its gradient, so that a rounded one would make it another defence.
     if not fast:
         network = model.pipeline.model
     elif all(isinstance(defense, Preprocessor) for defense in chain):
-        network, more = model.once("accelerated", lambda: accelerated(network, probe, model.pixels))
+        network, more = model.once("accelerated", lambda: accelerated(network, probe, model.planned))
         slack += more
     slack += 3 * model.batch_effect
     averaged = math.prod(defense.passes for defense in chain if defense.random)
     draws = max(1, GRADIENT_DRAWS // averaged) if model.random else 1
-    sketch = Pipeline(network, chain, SKETCH_DRAWS) if averaged > SKETCH_DRAWS else None
+    inside = network.model.modules() if isinstance(network.model, nn.Module) else ()
+    costly = any(isinstance(each, Defense) and each.costly for each in (*chain, *inside))
+    sketch = Pipeline(network, chain, SKETCH_DRAWS) if costly or averaged > SKETCH_DRAWS else None
     return Oracle(
         Pipeline(network, chain),
         model.limit,
@@ -53,7 +57,24 @@ def own_view(model: TestedModel, defenses: tuple[Defense, ...] | None = None, fa
         sketch,
         model.passes,
         averaged > SKETCH_DRAWS,
+        costly=costly,
     )
+
+
+def coarse_view(model: TestedModel, view: Oracle) -> Oracle | None:
+    """The own view of a model with no defence, in bfloat16."""
+    fast, _ = _fast(model)
+    found = model.once(
+        "bfloat16", lambda: in_bfloat16(fast, model.probe[: max(2, 2**13 // model.probe.shape[-2:].numel())])
+    )
+    return found and replace(view, classify=Pipeline(found[0]), slack=view.slack + found[1])
+
+
+def _fast(model: TestedModel) -> tuple[Adapter, float]:
+    pixels = model.probe.shape[-2:].numel()
+    repaid = model.planned >= max(FEWEST_PASSES, FEWEST_PIXELS // pixels)
+    probe = model.probe[:1] if model.first_scores is not None else model.probe[:2]
+    return model.once("fast", lambda: fast_copy(model.pipeline.model, probe, repaid, model.first_scores))
 
 
 def judged(model: TestedModel, scores: Classify, costly: bool = False) -> Oracle:

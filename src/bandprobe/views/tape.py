@@ -4,10 +4,12 @@ It is made below autograd, so `no_grad`, `detach`, custom backward passes and To
 """
 
 import functools
+import sys
 from collections import defaultdict, deque
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -51,10 +53,10 @@ class Step:
     outputs: list[Value | None] = field(default_factory=list)
 
     def inputs(self) -> list[Value]:
-        return [each for each in _flat((*self.args, *self.kwargs.values())) if isinstance(each, Value)]
+        return [each for each in flat((*self.args, *self.kwargs.values())) if isinstance(each, Value)]
 
     def constants(self) -> list[Tensor]:
-        return [each.tensor for each in _flat((*self.args, *self.kwargs.values())) if isinstance(each, Constant)]
+        return [each.tensor for each in flat((*self.args, *self.kwargs.values())) if isinstance(each, Constant)]
 
 
 @dataclass
@@ -66,7 +68,25 @@ class _Memory:
     reads: dict[Geometry, Value] = field(default_factory=dict)
 
 
-class Tape(TorchDispatchMode):
+class QuietMode(TorchDispatchMode):
+    """Sees each operation. Torch would import its compiler to keep that out of a mode, which takes over a second."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __enter__(self) -> Self:
+        self.eager = ExitStack()
+        if "torch._dynamo" in sys.modules:
+            self.eager.enter_context(torch.compiler.set_stance("force_eager"))
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        with self.eager:
+            super().__exit__(*error)
+
+
+class Tape(QuietMode):
     def __init__(self, images: Tensor, find_iterates: bool) -> None:
         super().__init__()
         self.images, self.find_iterates = images.clone(), find_iterates
@@ -96,7 +116,7 @@ class Tape(TorchDispatchMode):
         return result, output if isinstance(output, Value) else None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, (name, written, random) = kwargs or {}, _about(op)
+        kwargs, (name, written, random) = kwargs or {}, about(op)
         if name in rules.UNRELATED and not written:
             return op(*args, **kwargs)
         # A tensor that is only being moved or filled may not be whole yet.
@@ -104,7 +124,7 @@ class Tape(TorchDispatchMode):
         noted = tuple(map(self._read, args))
         step = Step(name, op, noted, {key: self._read(each) for key, each in kwargs.items()}, 0 in written)
         targets = [
-            each for place in written for each in _flat([args[place] if isinstance(place, int) else kwargs[place]])
+            each for place in written for each in flat([args[place] if isinstance(place, int) else kwargs[place]])
         ]
         step.in_backward, traced = torch._C._current_graph_task_id() != -1, rules.carries_gradient(step)
         for target in targets:
@@ -119,7 +139,7 @@ class Tape(TorchDispatchMode):
                 if not any(each is out and value for out, value in zip(outputs, values, strict=True))
             ]
         for target in targets:
-            if (key := _storage(target)) and (memory := self.memories.get(key)):
+            if (key := storage(target)) and (memory := self.memories.get(key)):
                 memory.reads, memory.writes = {}, [*memory.writes, (_geometry(target), Constant(target.clone()))]
         return result
 
@@ -131,7 +151,7 @@ class Tape(TorchDispatchMode):
         return self._value_of(given) or (self._bridged(given) if self.bridging else None) or self._constant(given)
 
     def _value_of(self, tensor: Tensor) -> Value | None:
-        if (key := _storage(tensor)) is None or (memory := self.memories.get(key)) is None:
+        if (key := storage(tensor)) is None or (memory := self.memories.get(key)) is None:
             return None
         if (geometry := _geometry(tensor)) not in memory.reads:
             places, parts = zip(*memory.writes, strict=True)
@@ -152,7 +172,7 @@ class Tape(TorchDispatchMode):
             isinstance(tensor, nn.Parameter)
             or not tensor.is_floating_point()
             or tensor.numel() < 2
-            or not _storage(tensor)
+            or not storage(tensor)
         ):
             return None
         # Single images from a loop are left until they are stacked again, or go into a layer.
@@ -171,12 +191,12 @@ class Tape(TorchDispatchMode):
 
     def _constant(self, tensor: Tensor) -> Constant:
         constant = Constant(tensor)
-        if key := _storage(tensor):
+        if key := storage(tensor):
             self.constants[key].append(constant)
         return constant
 
     def _before_write(self, target: Tensor, traced: bool) -> None:
-        if (key := _storage(target)) is None:
+        if (key := storage(target)) is None:
             return
         for constant in self.constants.pop(key, ()):
             constant.tensor = constant.tensor.clone()
@@ -191,7 +211,7 @@ class Tape(TorchDispatchMode):
             )
             if (
                 not isinstance(output, Tensor)
-                or not (key := _storage(output))
+                or not (key := storage(output))
                 or not (floating or step.name in rules.DISCRETE)
             ):
                 step.outputs.append(None)
@@ -218,7 +238,7 @@ class Tape(TorchDispatchMode):
 
 
 @functools.cache
-def _about(op: Any) -> tuple[str, tuple[int | str, ...], bool]:
+def about(op: Any) -> tuple[str, tuple[int | str, ...], bool]:
     """An operation's name, the arguments that it writes to, and whether it draws random numbers."""
     name, arguments = op.overloadpacket.__name__, enumerate(op._schema.arguments)
     written = tuple(
@@ -231,11 +251,11 @@ def _about(op: Any) -> tuple[str, tuple[int | str, ...], bool]:
     return f"quantized::{name}" if op.namespace == "quantized" else name, written, random
 
 
-def _flat(things: Any) -> list[Any]:
+def flat(things: Any) -> list[Any]:
     return [each for thing in things for each in (thing if isinstance(thing, list) else [thing])]
 
 
-def _storage(tensor: Tensor) -> StorageWeakRef | None:
+def storage(tensor: Tensor) -> StorageWeakRef | None:
     """A weak reference frees the data, but keeps another storage from being taken for this one."""
     return StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else None
 

@@ -37,9 +37,12 @@ class TestedModel:
 
     pipeline: Pipeline
     probe: Tensor  # a few clean images
-    pixels: int = 0  # in all the images that it will be attacked on, as far as is known
+    planned: int = 1000  # roughly the passes that attacks will make
     classifier: str | None = None  # the path of the bare network inside the model
     role: str = "model"
+    first_scores: Tensor | None = (
+        None  # the network's on the first image, if it is known to be smooth and deterministic
+    )
     random: bool = False
     repeatable: bool = True
     draws_numbers: bool = False
@@ -57,6 +60,10 @@ class TestedModel:
     def passes(self) -> Counter[str]:
         return self.pipeline.model.passes
 
+    @property
+    def ordinary(self) -> bool:
+        return self.first_scores is not None and not self.pipeline.defenses
+
     def behind(self, defenses: tuple[Defense, ...]) -> "TestedModel":
         """The same network behind other defences."""
         return replace(self, pipeline=Pipeline(self.pipeline.model, defenses), findings=[])
@@ -71,7 +78,7 @@ class TestedModel:
             return self.network() if self.pipeline.defenses else None
         model = self.pipeline.model
         inner = Pipeline(Adapter(submodule(model.model, self.classifier), model.limit, model.passes))
-        return self.once("bare", lambda: _probed(TestedModel(inner, self.probe, role="bare")))
+        return self.once("bare", lambda: _probed(TestedModel(inner, self.probe, self.planned, role="bare")))
 
     def detected(self, detector: Detector, images: Tensor, draws: Draws) -> Tensor:
         """The logits, with the detector's score as one more column."""
