@@ -89,6 +89,7 @@ def main():
     def auto(model):
         passes["ours"] = 1
         result = bp.evaluate(model, (x, y), bp.Threat(EPS), device="cpu")
+        print("  classifier passes:", {each["name"]: each["passes"] // len(x) for each in result.summary["stages"]})
         print("  findings:", [each.code for each in result.findings], "inconclusive" * result.inconclusive)
         return result.adversarial
 

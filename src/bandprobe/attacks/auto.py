@@ -8,7 +8,7 @@ import torch
 from bandprobe.attacks import evidence
 from bandprobe.attacks.campaign import Campaign
 from bandprobe.attacks.distances import TRACKING, LeastDistance, follow_boundaries
-from bandprobe.attacks.escalation import escalate, exhaust, persist, sample_of_survivors
+from bandprobe.attacks.escalation import escalate, exhaust, finish_exactly, persist, sample_of_survivors
 from bandprobe.attacks.halving import Search
 from bandprobe.attacks.loop import GradientAttack
 from bandprobe.attacks.problem import Attack, Oracle, Outcome, Problem
@@ -19,7 +19,6 @@ from bandprobe.attacks.wins import Wins
 
 FAINT = 0.02  # noise that moves the margin by less than this share of a typical one is searched as if it were none
 PROMISING = 0.1  # a view that takes this share of the clean margin off some survivors gets a whole search
-WHOLE_PASS = "the exact gradient of the whole defence"
 TRY = GradientAttack(12, Cosine(0.6), STEADYING)
 
 
@@ -69,8 +68,9 @@ def _search(campaign: Campaign, views: Mapping[str, Oracle]) -> Campaign:
         Search(campaign).run()
     # If the best gradient is only a rough guide, the runner-up is as likely to break an image that stood.
     trusted = 0 if oracle.exact or oracle.costly else 1
-    if oracle.costly and oracle.exact and oracle.sketch:
-        views = {**views, WHOLE_PASS: replace(oracle, sketch=None, name=WHOLE_PASS)}
+    if oracle.shortened and campaign.random:
+        finish_exactly(campaign)
+        return campaign
     useful = [
         view
         for place, (name, view) in enumerate(views.items())

@@ -27,6 +27,7 @@ from bandprobe.core.findings import Finding
 NEAREST, OTHERS = 12, 6  # the sample: the survivors nearest to the boundary, and some from all over
 # Restarts that end this share of the clean margin apart mean that the gradient leads to poor local optima.
 ROUGH = 0.025
+MAX_EXACT = 5  # rounds of steps through the whole of a costly defence
 MAX_SWEEPS, MAX_EFFORT, BISECTIONS = 10, 16, 12
 # A last sweep that still broke this share of the images leaves the verdict inconclusive.
 STILL_FALLING = 0.005
@@ -257,6 +258,24 @@ def persist(campaign: Campaign, views: Collection[Oracle]) -> None:
     campaign.count(EFFORT, min(len(rows), max(0, round(fall))), len(rows))
     if fall > max(0.02 * len(campaign.problem), 1.0):
         campaign.doubt("still_falling", f"Accuracy was still falling as the attack averaged more draws. {MORE_EFFORT}")
+
+
+def finish_exactly(campaign: Campaign) -> None:
+    """For a costly random defence: steps on its sketch, and then on all of it, for as long as either pays."""
+    oracle, fall = campaign.problem.oracle, 0.0
+    whole = replace(oracle, sketch=None)
+    for stage, view, steps, draws in [("more draws", None, 15, 2), *[("exact steps", whole, 12, 1)] * MAX_EXACT]:
+        rows = campaign.survivors()
+        # An image that is already wrong in nearly every draw has little more to give.
+        rows = rows[(campaign.distance(rows) < 0.1) & (campaign.found.margin[rows] > -2 * campaign.spread[rows])]
+        before, attack = campaign.expected_survivors(), GradientAttack(steps, Cosine(0.3), (Momentum(0.8),))
+        campaign.attempt(stage, attack, rows, start=campaign.found.point[rows], draws=draws, view=view)
+        fall = before - campaign.expected_survivors()
+        if view and fall < max(0.04 * len(campaign.problem), 1.0):
+            break
+    else:
+        campaign.doubt("still_falling", f"Accuracy was still falling under exact gradients. {MORE_EFFORT}")
+    campaign.count(EFFORT, min(len(rows), max(0, round(fall))), len(rows))
 
 
 def exhaust(campaign: Campaign) -> None:

@@ -41,6 +41,8 @@ ROUGH_HALVING = Round(5, 1.0, 0.6, 4), Round(15, 0.5, 0.25, 2), Round(25, 0.4)
 # Each draw of a random model costs a pass, and what is won here is polished later.
 RANDOM_HALVING = Round(3, 1.0, 0.5, 2), Round(10, 0.5, 0.1, 1, 2), Round(15, 0.4, draws=4)
 RANDOM_RIVALS = 5
+# Behind a costly defence each check of a pair is dear, so there are few pairs and few rounds.
+COSTLY_OPENING, COSTLY_HALVING, COSTLY_RIVALS = (Round(25, 0.6),), (Round(20, 0.6),), 2
 # Each try against a model that rejects: the weight of acceptance, the steps, and the first step in eps.
 REJECTION_TRIES = ((1.0, 20, 0.3), (5.0, 40, 0.15), (0.2, 40, 0.4))
 # How far past both boundaries those keep pushing, in clean margins. A random model needs room for its next draw.
@@ -54,7 +56,12 @@ class Search:
         self.campaign, self.view, self.stage = campaign, view, stage
         self.rough = campaign.random or not (view or campaign.problem.oracle).exact
         self.stages = STEADYING if self.rough else ()
-        self.rounds = RANDOM_HALVING if campaign.random else ROUGH_HALVING if self.rough else HALVING
+        self.rounds: tuple[Round, ...] = ROUGH_HALVING if self.rough else HALVING
+        self.rounds = RANDOM_HALVING if campaign.random else self.rounds
+        self.opening: tuple[Round, ...] = ROUGH_OPENING
+        self.rivals = RANDOM_RIVALS if campaign.random else RIVALS
+        if campaign.random and (view or campaign.problem.oracle).shortened:
+            self.opening, self.rounds, self.rivals = COSTLY_OPENING, COSTLY_HALVING, COSTLY_RIVALS
         self.room = max(len(campaign.problem) // 2, PAIR_VALUES // campaign.problem.region.clean[0].numel())
 
     def run(self) -> None:
@@ -87,7 +94,7 @@ class Search:
     def _open(self) -> None:
         """Steps against all classes at once. Weak models end here."""
         campaign = self.campaign
-        for number, each in enumerate(ROUGH_OPENING):
+        for number, each in enumerate(self.opening):
             rows, attack = campaign.survivors(), GradientAttack(each.steps, Cosine(each.size), self.stages)
             start = campaign.found.point[rows] if number else None
             campaign.attempt(self.stage or "untargeted steps", attack, rows, None, start, each.draws, self.view)
@@ -96,8 +103,7 @@ class Search:
         campaign, survivors = self.campaign, self.campaign.survivors()
         if campaign.random:
             survivors = survivors[campaign.found.margin[survivors] >= -campaign.spread[survivors]]
-        count = RANDOM_RIVALS if campaign.random else RIVALS
-        rivals = campaign.problem.criterion[survivors].rivals(campaign.clean_logits[survivors], count)
+        rivals = campaign.problem.criterion[survivors].rivals(campaign.clean_logits[survivors], self.rivals)
         for group in slices(len(survivors), max(1, self.room // rivals.shape[1])):
             rows = survivors[group].repeat(rivals.shape[1])
             yield Pairs(rows, rivals[group].T.flatten(), torch.zeros_like(campaign.found.point[rows]))

@@ -49,6 +49,11 @@ class Oracle:
     costly: bool = False  # a pass of the real model costs many of its classifier's
     coarse: Callable[[], "Oracle | None"] | None = None  # makes a quicker form, with more slack, if there is one
 
+    @property
+    def shortened(self) -> bool:
+        """Whether its sketch is a costly defence that cuts corners, so that the real thing must be asked sparingly."""
+        return self.costly and self.exact and self.sketch is not None
+
     def held(self) -> "Oracle":
         """With the same draws in every call, as far as a seed decides them."""
 

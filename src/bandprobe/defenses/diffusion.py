@@ -18,7 +18,7 @@ from bandprobe.defenses.contract import SKETCHING, Defense, Preprocessor
 from bandprobe.models.diffusion_models import load_diffusion_model
 
 USUAL_SHARE, USUAL_STEPS = 0.1, 10  # of the whole diffusion, as in DiffPure on CIFAR-10
-SKETCH_STEPS = 2  # with one, an attacker's gradient would miss all the noise that the steps add
+SKETCH_STEPS = 1  # in an attacker's search, which then ends on all of them
 # The pixels whose activations are held at once. A U-Net keeps about 100 kB for each.
 HELD_PIXELS = {"cpu": 2**13, "cuda": 2**16}
 
