@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test lint benchmarks gpu
 
 demo: .venv/.installed
 	$(BIN)/bandprobe demo
@@ -15,6 +15,9 @@ lint: .venv/.testing
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+gpu: .venv/.testing
+	$(BIN)/python benchmarks/gpu.py
+
 benchmarks: .venv/.testing
 	$(BIN)/pip install -q -e ".[benchmarks]"
 	$(BIN)/pip install -q --no-deps adv-lib
@@ -22,6 +25,8 @@ benchmarks: .venv/.testing
 	$(BIN)/python benchmarks/fixed_step.py
 	$(BIN)/python benchmarks/grids.py
 	$(BIN)/python benchmarks/autoattack.py
+	$(BIN)/python benchmarks/attacker.py
+	$(BIN)/python benchmarks/certify.py
 	$(BIN)/python benchmarks/distances.py
 	$(BIN)/python benchmarks/queries.py
 	$(BIN)/python benchmarks/transfer_cifar.py

@@ -11,7 +11,7 @@ from collections import Counter
 
 import torch
 from pyautoattack import AutoAttack
-from timing import hardware, reference_models
+from timing import data_folder, hardware, named_model, reference_models
 
 import bandprobe as bp
 
@@ -19,20 +19,28 @@ import bandprobe as bp
 CASES = {
     "resnet2b": ("cifar_resnet2b", "cifar10_test", 1000, "linf", 2 / 255),
     "cnn_a": ("cifar_cnn_a_adv", "cifar10_test", 1000, "linf", 2 / 255),
-    "pgd": ("builtin:cifar10-pgd", "cifar10_test", 1000, "linf", 8 / 255),
-    "undefended": ("cifar_resnet20", "cifar10_test", 250, "linf", 8 / 255),
+    "pgd": ("builtin:cifar10-pgd", "cifar10_test", 500, "linf", 8 / 255),
+    "resnet20": ("cifar_resnet20_adv", "cifar10_test", 250, "linf", 8 / 255),
+    "cifar100": ("cifar100_resnet20_adv", "cifar100_test", 250, "linf", 8 / 255),
+    "resnet2b-l2": ("cifar_resnet2b", "cifar10_test", 1000, "l2", 0.5),
+    "cnn_a-l2": ("cifar_cnn_a_adv", "cifar10_test", 1000, "l2", 0.5),
     "mnist": ("mnist_cnn_a_adv", "mnist_test", 1000, "linf", 0.3),
-    "resnet2b-l2": ("cifar_resnet2b", "cifar10_test", 500, "l2", 0.5),
-    "cnn_a-l2": ("cifar_cnn_a_adv", "cifar10_test", 500, "l2", 0.5),
-    "pgd-l2": ("builtin:cifar10-pgd", "cifar10_test", 500, "l2", 0.5),
+    "resnet18": ("timm/resnet18.a1_in1k", "nips2017", 32, "linf", 4 / 255),
     "cnn_a-verified": ("cifar_cnn_a_adv", "cifar_verified200", 200, "linf", 2 / 255),
     "mix4-verified": ("cifar_cnn_a_mix4", "cifar_verified200", 200, "linf", 2 / 255),
     "mnist-verified": ("mnist_cnn_a_adv", "mnist_verified200", 200, "linf", 0.3),
 }
 
 
+def images_for(model, data, count):
+    if data != "nips2017":
+        return reference_models().images(data, count)
+    batch = bp.load_data(data_folder() / "nips2017/dev_dataset.csv", model).peek(count)
+    return batch.images, batch.labels
+
+
 def with_autoattack(model, x, y, norm, eps):
-    passes = Counter()
+    passes, size = Counter(), 250 if x.shape[-1] <= 32 else 8  # large batches of large images are slower on a CPU
 
     def counted(images):
         logits = model(images)
@@ -42,7 +50,7 @@ def with_autoattack(model, x, y, norm, eps):
         return logits
 
     attack = AutoAttack(counted, norm=norm.capitalize(), eps=eps, version="standard", device="cpu", seed=0)
-    adversarial = attack.run_standard_evaluation(x, y, batch_size=250)[0]
+    adversarial = attack.run_standard_evaluation(x, y, batch_size=size)[0]
     with torch.no_grad():
         return (model(adversarial).argmax(1) == y).float().mean().item(), passes.total()
 
@@ -53,10 +61,12 @@ def with_auto(model, x, y, norm, eps, attack, seed):
 
 
 def timed(name, work, images):
-    started = time.perf_counter()
+    started = time.process_time()
     accuracy, passes = work()
-    taken = time.perf_counter() - started
-    print(f"  {name:<14} {accuracy:6.1%}  {passes / images:7.1f} passes per image  {taken:7.1f} s", flush=True)
+    taken = time.process_time() - started
+    print(
+        f"  {name:<14} {accuracy:6.1%}  {passes / images:7.1f} passes per image  {taken:7.2f} CPU seconds", flush=True
+    )
     return accuracy, taken
 
 
@@ -65,12 +75,12 @@ def main():
     parser.add_argument("--only", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--thorough", action="store_true", help="also run auto(thorough), once")
-    options, reference = parser.parse_args(), reference_models()
+    options = parser.parse_args()
     print(hardware())
     for case in options.only:
         name, data, count, norm, eps = CASES[case]
-        model = (bp.load_model(name) if ":" in name else reference.load(name)).requires_grad_(False)
-        problem = (model, *reference.images(data, count), norm, eps)
+        model = named_model(name)
+        problem = (model, *images_for(model, data, count), norm, eps)
         print(f"\n{name}, {count} images of {data}, {bp.Threat(eps, norm)}", flush=True)
         theirs, their_time = timed("AutoAttack", functools.partial(with_autoattack, *problem), count)
         runs = [functools.partial(with_auto, *problem, "auto", seed) for seed in range(options.seeds)]

@@ -39,9 +39,11 @@ def named_model(name: str) -> torch.nn.Module:
 
 
 def seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
+    """On one thread the clock is the CPU's, which other work on the machine disturbs less."""
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+    started = clock()
     work()
-    return time.perf_counter() - started
+    return clock() - started
 
 
 _LAUNCHER = """
