@@ -1,5 +1,7 @@
 """The query setting in a study."""
 
+import pandas as pd
+import pytest
 from helpers import NET, patterns, trained_net
 
 import bandprobe as bp
@@ -27,3 +29,12 @@ def test_queries_join_the_worst_case_and_the_paragraph(tmp_path):
     stated = paragraphs(study.summary)[0]
     assert r"With at most 12 or 30 queries per image for the model's scores, we ran \texttt{auto}." in stated
     assert "In the tables" not in stated
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_cells_with_and_without_queries_fill_the_same_columns(order, tmp_path):
+    grids = [{"attacks": "noise"}, {"queries": 12}][::order]
+    bp.run({"data": patterns(8), "models": NET, "eps": 0.1, "targets": "random", "grid": grids}, tmp_path)
+    table = pd.read_csv(tmp_path / "per_image.csv")
+    assert (table["queries"].isna() == (table["attack"] == "noise")).all()
+    assert table["target"].isin(range(4)).all() and table["reached"].isin([0, 1]).all()

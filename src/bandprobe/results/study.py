@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 Entry = dict[str, Any]
 _REJECTIONS = ["clean_rejected", "rejected", "clean_accepted_wrong", "accepted_wrong"]
-_OPTIONAL = ("target", "reached", "oblivious", "clean_score", "score", *_REJECTIONS)
+_OPTIONAL = ("queries", "target", "reached", "oblivious", "clean_score", "score", *_REJECTIONS)
 
 
 class Study:
@@ -254,9 +254,11 @@ class Study:
         return ((entry, self.store.whole(entry["key"])) for entry in entries if self.store.is_finished(entry["key"]))
 
     def _image_tables(self, entries: list[Entry]) -> Iterator[dict[str, Any]]:
+        """A table for each cell, all with the same columns, since per_image.csv has one header."""
         targeted = any(entry["labels"]["targets"] != "none" for entry in entries)
         scored = any(entry["settings"]["detector"] for entry in entries)
-        optional = ["target", "reached"] * targeted + ["clean_score", "score"] * scored
+        queried = any(entry["settings"].get("queries") for entry in entries)
+        optional = ["queries"] * queried + ["target", "reached"] * targeted + ["clean_score", "score"] * scored
         optional += _REJECTIONS * any(entry["settings"]["reject"] is not None for entry in entries)
         for entry, shard in self.finished(entries):
             table = image_rows(shard.columns)
