@@ -12,6 +12,7 @@ from recorded_runs import RELEASED
 from scipy import stats
 
 import bandprobe as bp
+from bandprobe.report import comparison_tables
 
 DATA, THREAT = patterns(80), bp.Threat(0.02)
 
@@ -188,6 +189,11 @@ def test_a_band_that_is_strict_in_one_run_names_the_option(net):
     ]
     with pytest.raises(bp.InputError, match=r"Only the second .* --no-strict"):
         bp.compare(*pair)
+
+
+def test_the_table_names_a_band_with_two_options_in_full(net):
+    run = bp.evaluate(net, DATA, bp.Threat(0.02, band="ring(2, 6)"), attack="fgsm")
+    assert comparison_tables.figures(bp.compare(run, run).summary).rows[0][0].endswith("band ring(2, 6)")
 
 
 def test_a_comparison_replaces_only_a_comparison(runs, tmp_path):

@@ -19,6 +19,11 @@ def points_span(interval: Sequence[float]) -> str:
     return f"{points(interval[0])} to {points(interval[1])}"
 
 
+def short_condition(run: dict[str, Any]) -> str:
+    """Such as "at L-inf 8/255", without the remark that this budget is the median distance."""
+    return str(run["condition"]).partition(", the median")[0]
+
+
 def _cells(row: dict[str, Any]) -> list[str]:
     return [percent(row["first"]), percent(row["second"])]
 
@@ -28,7 +33,7 @@ def _p(row: dict[str, Any]) -> str:
 
 
 def figures(run: dict[str, Any]) -> Table:
-    rows = [{**run, "name": f"{run['figure']} {run['condition'].partition(',')[0]}"}, *run["parts"]]
+    rows = [{**run, "name": f"{run['figure']} {short_condition(run)}"}, *run["parts"]]
     return Table(
         "Differences",
         ["Figure", "First", "Second", "Change, points", "p"],

@@ -13,7 +13,7 @@ from bandprobe.core.findings import Finding
 from bandprobe.core.folders import Folder
 from bandprobe.core.statistics import LEVEL, holm, images_needed, mean_method, mean_test, paired_interval, paired_test
 from bandprobe.engine.shard import Columns, Shard
-from bandprobe.report.comparison_tables import points, points_span
+from bandprobe.report.comparison_tables import points, points_span, short_condition
 from bandprobe.report.wording import Rows, listing, p_value, percent
 from bandprobe.results.figures import common, short
 from bandprobe.results.measures import Measure, Scores, Side
@@ -129,7 +129,8 @@ def _gated(summary: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _where(row: dict[str, Any]) -> str:
-    return str(row["condition"].partition(", the median")[0] if "condition" in row else f"a{row['name'][1:]}")
+    """The budget of the main figure, or of a part such as "At eps 4/255", for the middle of a sentence."""
+    return short_condition(row) if "condition" in row else f"a{row['name'][1:]}"
 
 
 def check_allowed(allowed: float) -> None:
