@@ -1,10 +1,7 @@
 """What `run` returns: a study's results, read from its folder."""
 
 import functools
-import re
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,28 +11,23 @@ from torch import Tensor
 
 from bandprobe.core.errors import InputError, quoted, suggest
 from bandprobe.core.files import PathLike, read_arrays, read_json, write_json, write_tables
-from bandprobe.core.findings import Finding
 from bandprobe.core.folders import Folder
 from bandprobe.core.specs import parse_number
-from bandprobe.core.statistics import mean_test, paired_test
-from bandprobe.engine.shard import Columns, Shard
+from bandprobe.engine.shard import Shard
 from bandprobe.engine.store import INDEX, Store
-from bandprobe.report.methods import setup_of
-from bandprobe.report.study_conclusions import conclusions
 from bandprobe.report.study_labels import estimate_of
-from bandprobe.report.study_tables import study_text, target_name
+from bandprobe.report.study_tables import study_text
 from bandprobe.report.tables import Length
-from bandprobe.results.distances import distance_figures
-from bandprobe.results.figures import common, distinct, findings_of, image_rows, rates, searched_blindly
-from bandprobe.results.standings import default_baseline, standings_of
+from bandprobe.results.figures import distinct, image_rows
+from bandprobe.results.standings import Entry
 from bandprobe.results.stored import write_report
 from bandprobe.results.study_images import export_images
-from bandprobe.results.study_measures import RATES, CellComparison, estimate, per_image, success_of, tested
+from bandprobe.results.study_measures import RATES, CellComparison, per_image, tested
+from bandprobe.results.study_summary import cell_figures, summarise_study
 
 if TYPE_CHECKING:
     import pandas
 
-Entry = dict[str, Any]
 _REJECTIONS = ["clean_rejected", "rejected", "clean_accepted_wrong", "accepted_wrong"]
 _OPTIONAL = ("queries", "target", "reached", "oblivious", "clean_score", "score", *_REJECTIONS)
 
@@ -142,81 +134,7 @@ class Study:
     @functools.cached_property
     def summary(self) -> dict[str, Any]:
         """What summary.json holds: a row per cell, with seeds averaged."""
-        families: dict[tuple[Any, ...], dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
-        for entry in self.entries:
-            family = tuple(value for key, value in entry["labels"].items() if key not in ("seed", "band"))
-            families[family][entry["labels"]["band"]].append(entry)
-        rows: list[dict[str, Any]] = []
-        for bands in families.values():
-            rows += self._family_rows(bands)
-        finished = sum(len(row["seeds"]) for row in rows)
-        concerned: dict[Finding, dict[str, None]] = defaultdict(dict)
-        spent = Shard({}, True, passes=Counter(self.index["passes"]))  # on probes, and then on every cell
-        searched = [each for row in rows for each in row.pop("searched")]
-        for row in rows:
-            for shard in row.pop("costs"):
-                spent.passes.update(shard.passes)
-                spent.seconds += shard.seconds
-                for finding in shard.findings:
-                    concerned[finding][target_name(row)] = None
-        findings = [replace(each, text=f"{'; '.join(names)}: {each.text}") for each, names in concerned.items()]
-        return {
-            **common(spent, findings), "kind": "study", "title": self.index["title"], "about": self.index["about"],
-            "cells": len(self.entries), "finished": finished, "failures": self.failures,
-            "settings": _described(self.entries), "versions": self.index["versions"], "rows": rows,
-            "command": self.index.get("command"), "gradient_free_search": bool(searched) and all(searched),
-            **self._concluded(),
-        }  # fmt: skip
-
-    def _concluded(self) -> dict[str, Any]:
-        def read(entry: Entry) -> Shard | None:
-            return next((shard for _, shard in self.finished([entry])), None)
-
-        found: dict[str, Any] = {"grids": {}, "standings": [], "conclusions": {}}
-        for name in dict.fromkeys(entry["labels"]["grid"] for entry in self.entries):
-            entries = [entry for entry in self.entries if entry["labels"]["grid"] == name]
-            baseline = self.index.get("baselines", {}).get(name) or default_baseline([e["labels"] for e in entries])
-            standings = standings_of(entries, baseline, read)
-            named = [
-                entry["settings"]
-                | {
-                    "model": entry["labels"]["model"],
-                    "sources": [entry["labels"]["source"]] * bool(entry["settings"]["sources"]),
-                }
-                for entry in entries
-            ]
-            found["grids"][name] = setup_of(named) | {"baseline": baseline, "aliases": _aliases(entries)}
-            found["standings"] += standings
-            found["conclusions"][name] = conclusions(standings, baseline)
-        return found
-
-    def _family_rows(self, bands: dict[str, list[Entry]]) -> Iterator[dict[str, Any]]:
-        """The rows that differ only in their band, each tested against the one with none."""
-        found = {band: cells for band, entries in bands.items() if (cells := list(self.finished(entries)))}
-        means = {band: combined([shard.columns for _, shard in cells]) for band, cells in found.items()}
-        for band, cells in found.items():
-            entry, columns = cells[0][0], means[band]
-            row = {key: value for key, value in entry["labels"].items() if key != "seed"}
-            row |= {
-                "band_spec": entry["settings"]["band"],
-                "own_source": entry["settings"]["own_source"],
-                **_figures(columns, entry["labels"]),
-            }
-            by_seed = (_figures(shard.columns, entry["labels"]) for _, shard in cells)
-            row["seeds"] = [each["median_distance" if row["eps"] is None else "attack_success"] for each in by_seed]
-            row["inconclusive"] = any(shard.inconclusive for _, shard in cells)
-            row["costs"] = [replace(shard, columns={}, findings=findings_of(shard)) for _, shard in cells]
-            auto = entry["settings"]["setting"] == "white-box" and entry["settings"]["includes_auto"]
-            row["searched"] = [searched_blindly(shard) for _, shard in cells if auto]
-            if band != "none" and "none" in means and row["eps"] is not None:
-                pair = [success_of(each)[distinct(columns)] for each in (columns, means["none"])]
-                row["against_no_band"] = paired_test(*pair)._asdict() | {"p": mean_test(*pair)}
-            if row["eps"] is None:
-                whole = estimate(columns["distance"], distinct(columns), "distance", row["norm"])
-                row["of_all_images"] = {key: whole[key] for key in ("value", "interval")}
-            if "score" in columns:
-                row["scores"] = {"detector": entry["settings"]["detector"], **histograms(columns)}
-            yield row
+        return summarise_study(self)
 
     def report(self, save: Sequence[str] = ()) -> Path:
         """Write summary.json and report.html, and the page's charts and tables as svg, pdf, csv or tex."""
@@ -279,19 +197,8 @@ def _budget(text: str) -> float | None:
     return None if text.strip().lower() == "none" else parse_number(text)
 
 
-def _figures(columns: Columns, labels: Mapping[str, Any]) -> dict[str, Any]:
-    """With no budget there are no rates under attack. The median is `evaluate`'s, and None stands for infinity."""
-    if labels["eps"] is not None:
-        return {**rates(columns), "attack_success": float(success_of(columns).mean(dtype=np.float64))}
-    found, shared = distance_figures(columns, distinct(columns), labels["norm"]), rates(columns)
-    return {
-        "images": shared["images"], "clean_accuracy": shared["clean_accuracy"], "median_distance": found["median"],
-        "distance_interval": found["interval"], "unfooled": found["unfooled"],
-    }  # fmt: skip
-
-
 def _cell_row(entry: Entry, shard: Shard) -> dict[str, Any]:
-    figures = _figures(shard.columns, entry["labels"])
+    figures = cell_figures(shard.columns, entry["labels"])
     if entry["labels"]["eps"] is None:
         median = Length.of(figures["median_distance"], figures.pop("distance_interval"), "l2")
         figures |= dict(zip(("median_distance", "distance_lower", "distance_upper"), median, strict=True))
@@ -299,55 +206,3 @@ def _cell_row(entry: Entry, shard: Shard) -> dict[str, Any]:
         figures["lower"], figures["upper"] = figures.pop("interval")
     cost = {"passes": shard.passes.total(), "seconds": round(shard.seconds, 3)}
     return {**entry["labels"], **figures, "inconclusive": shard.inconclusive, **cost}
-
-
-def _aliases(entries: list[Entry]) -> dict[str, str]:
-    """What the names of models, defences and attacks stand for. A name that is swept is given once."""
-    found = {}
-    for labels, settings in ((entry["labels"], entry["settings"]) for entry in entries):
-        specs = {
-            "model": settings["model"],
-            "defense": ", then ".join(settings["defenses"]),
-            "attack": settings["attack"],
-        }
-        for name, spec in ((labels[key], spec) for key, spec in specs.items() if spec):
-            name = re.sub(r" in [\d,]+ queries.*", "", name)
-            if (stem := name.partition("(")[0]) != spec.partition("(")[0].replace(", then ", ", "):
-                found[stem] = spec if stem == name else spec.partition("(")[0]
-    return found
-
-
-def _described(entries: list[Entry]) -> dict[str, Any]:
-    """What each of the study's names stands for, and each grid's data."""
-    described: dict[str, Any] = {}
-    for entry in entries:
-        labels, settings = entry["labels"], entry["settings"]
-        shape = " x ".join(map(str, settings["image_shape"]))
-        described[f"data of {labels['grid']}"] = f"{settings['data']} ({shape}){', strict bands' * settings['strict']}"
-        pairs = {"model": [settings["model"]], "defense": settings["defenses"], "attack": [settings["attack"]]}
-        if (draws := settings["judge_draws"]) > 1:
-            key = "defense" if settings["defenses"] else "model"
-            pairs[key] = [*pairs[key], f"scored on {draws} fresh draws"]
-        pairs["source"] = [] if labels["source"] == "grey-box" else settings["sources"]
-        described |= {labels[key]: value for key, value in pairs.items() if value and value != [labels[key]]}
-    return described
-
-
-def combined(seeds: list[Columns]) -> Columns:
-    """Each image's mean over seeds. More seeds are not more images, so they do not narrow the interval."""
-    names = {"clean", "robust", "reached", "score", "clean_score"} & seeds[0].keys()
-    means = {name: np.mean([columns[name] for columns in seeds], 0) for name in names}
-    means["distance"] = per_image(seeds, "distance")
-    means |= {name: seeds[0][name] for name in {"digest"} & seeds[0].keys()}
-    return means | {"eligible": np.any([columns["eligible"] for columns in seeds], 0)}
-
-
-def histograms(columns: Columns) -> dict[str, Any]:
-    """A detector's scores on the images that were attacked, before and after."""
-    found = {}
-    for name in ("clean_score", "score"):
-        values = columns[name][columns["eligible"] & np.isfinite(columns[name])].astype(np.float64)
-        counts, edges = np.histogram(values, min(30, max(5, len(values) // 8)))
-        median = float(np.median(values)) if len(values) else None
-        found[name] = {"counts": counts.tolist(), "edges": edges.tolist(), "median": median}
-    return found
