@@ -18,6 +18,7 @@ from bandprobe.engine.shard import Columns, Shard
 from bandprobe.results.distances import distance_figures
 from bandprobe.results.queries import query_figures
 from bandprobe.results.summary import Summary
+from bandprobe.results.verdict import verdict_of
 from bandprobe.results.weak_spots import weak_spots
 from bandprobe.threat.threat import Threat
 
@@ -75,7 +76,7 @@ def summarise(whole: Shard, threats: tuple[Threat, ...], described: dict[str, An
         kind="evaluation", **rates(columns), labelled=whole.labelled, threat=str(threats[-1]), **parts, **described,
         stages=_stages(columns, whole.stages), **common(whole, findings_of(whole, threats[-1].eps is not None)),
     )  # fmt: skip
-    summary.verdict = summary.sentence()
+    summary.verdict = verdict_of(summary)
     return summary
 
 

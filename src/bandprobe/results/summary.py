@@ -1,4 +1,4 @@
-"""An evaluation's summary.json as a typed record, and in words."""
+"""An evaluation's summary.json as a typed record."""
 
 from typing import Any, Literal
 
@@ -206,59 +206,6 @@ class Summary(Record):
     def clean_name(self) -> str:
         return "Clean accuracy" if self.labelled else "Predictions kept with no attack"
 
-    def sentence(self) -> str:
-        settings, images = self.settings, f"{self.images:,} image{'s' if self.images != 1 else ''}"
-        figure, interval = percent(self.robust_accuracy), f"95% interval {span(self.interval)}"
-        clean, outcome = f"Clean accuracy is {percent(self.clean_accuracy)}.", "stay correct"
-        if not self.labelled:
-            whose = "undefended model's clean" if settings.defenses else "clean"
-            clean, outcome = (
-                f"There are no labels, so the {whose} predictions stand in for them.",
-                "keep their prediction",
-            )
-        if self.distances:
-            sentence = self._distance_sentence(self.distances)
-        elif self.is_robustness and self.curve:
-            shown = self.curve[:: -(-len(self.curve) // 4)]
-            points = [
-                f"{percent(each.accuracy)} at {self.length(each.eps)}" for each in shown if each is not self.curve[-1]
-            ]
-            sentence = (
-                f"Robust accuracy is at most {', '.join(points)} and {figure} at {self.threat} ({interval}), "
-                f"measured white-box with {settings.attack} on {images}."
-            )
-        elif self.is_robustness:
-            sentence = (
-                f"Robust accuracy at {self.threat} is at most {figure} ({interval}), "
-                f"measured white-box with {settings.attack} on {images}."
-            )
-        else:
-            setting = "transfer" if self.only_transferred else settings.setting
-            attack = f"{'targeted ' if settings.targets else ''}{setting} attack ({settings.attack}){self._means('of')}"
-            attack = "random-noise control" if settings.attack == "noise" else attack
-            threat = self.threat + ("" if settings.band else " with no band")
-            sentence = f"Under a {attack} at {threat}, {figure} of {images} {outcome} ({interval})."
-            if settings.targets:
-                sentence += f" It reached its target on {percent(self.success_rate)} of those that were right."
-        if settings.setting == "white-box" and any(each.code == "scores_only" for each in self.findings):
-            mean = sum(each.passes for each in self.stages) / self.images
-            sentence += f" With no gradient to be had, the attack only asked the model: {mean:,.0f} passes per image."
-        if self.answers:
-            sentence += " An image that was right, and is rejected under attack, counts as having held."
-        if among := getattr(settings, "among", None):
-            sentence += f" Only {among:,} of the model's classes competed."
-        elif any(each.code == "all_classes" for each in self.findings):
-            sentence += " All of the model's classes competed, though the data uses far fewer."
-        clean = f"{clean} {self.imbalance()}".rstrip()
-        return f"{'Inconclusive: the true figure may be far lower. ' if self.inconclusive else ''}{sentence} {clean}"
-
-    def _means(self, preposition: str) -> str:
-        """What an attacker with queries had to work with."""
-        if self.only_transferred:
-            return f" from {self.query_source} that made no query"
-        guided = f", with the gradients of {self.query_source}," * bool(self.query_source)
-        return f" {preposition} {self.queries.limit}{guided}" if self.queries else ""
-
     def imbalance(self) -> str:
         """What must be said if one class carries the figure, as it does for a model that always gives one answer."""
         if not (spots := self.weak_spots) or self.images < FEWEST_FOR_CLASSES:
@@ -280,22 +227,6 @@ class Summary(Record):
     def median_text(self, distances: Distances) -> str:
         lower, upper = map(self.length, distances.interval)
         return f"{self.length(distances.median)} (95% interval {lower} to {upper})"
-
-    def _distance_sentence(self, distances: Distances) -> str:
-        settings, goal = self.settings, "sent to their target" if self.settings.targets else "fooled"
-        images = (
-            f"{distances.attacked:,} image{'s' * (distances.attacked != 1)}"
-            + " that the model gets right" * self.labelled
-        )
-        method = f"measured {settings.setting} with {settings.attack}"
-        method += self._means("in").removesuffix(",")
-        if not distances.attacked:
-            return f"There is no distance to measure in {self.threat}, as none of the {self.images:,} images is right."
-        if distances.median is None:
-            return f"Most of the {images} were not {goal} at any distance in {self.threat}, {method}."
-        which = "The" if distances.attacked == 1 else "At least half of the"
-        sentence = f"{which} {images} can be {goal} within {self.median_text(distances)} in {self.threat}, {method}."
-        return sentence + " The model is random, so an image counts by most of its draws." * (settings.judge_draws > 1)
 
     def figures(self) -> Rows:
         names = {"undefended": "Undefended, attacked", "oblivious": "Attacker ignores the defence"}
