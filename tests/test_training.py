@@ -14,9 +14,9 @@ from bandprobe.core.randomness import Draws
 from bandprobe.networks.weights import SHIPPED, load_tensors, locate, shipped_names
 from bandprobe.tasks.training import loop
 from bandprobe.tasks.training.augmentation import with_fourier_noise
+from bandprobe.tasks.training.contract import Job, Trainee
 from bandprobe.tasks.training.hardening import before_and_after
 from bandprobe.tasks.training.optimizers import hardening_rate
-from bandprobe.tasks.training.recipes import Job, Trainee
 
 DATA = patterns(128, 1)
 QUICK = {"epochs": 6, "batch_size": 32, "flip": False}

@@ -11,7 +11,7 @@ from bandprobe.defenses.catalog import defend, denoiser
 from bandprobe.defenses.detectors import Likelihood
 from bandprobe.defenses.distortions import GaussianNoise
 from bandprobe.tasks.evaluate import evaluate
-from bandprobe.tasks.training.recipes import Job, Trainee
+from bandprobe.tasks.training.contract import Job, Trainee
 from bandprobe.threat.threat import Threat
 
 ATTACK = "pgd(steps=20)"

@@ -33,10 +33,11 @@ from bandprobe.models.placement import Settling, choose_device, placed
 from bandprobe.models.subsets import check_among
 from bandprobe.networks.weights import WEIGHTS_FILE, load_tensors, save_tensors
 from bandprobe.tasks.training.cards import command, measured
+from bandprobe.tasks.training.contract import Job, Recipe, Trainee
 from bandprobe.tasks.training.hardening import before_and_after, check_holdout, default_holdout, split
 from bandprobe.tasks.training.loop import Schedule, fit
 from bandprobe.tasks.training.optimizers import FINE_TUNING_RATE, fine_tuning, from_scratch, hardening_rate
-from bandprobe.tasks.training.recipes import Classification, Job, Recipe, Trainee
+from bandprobe.tasks.training.recipes import Classification
 from bandprobe.threat.threat import Threat
 
 # Smaller batches give few images more updates, and batch norm noisier statistics.
