@@ -69,7 +69,8 @@ class ShortSearch(Attack):
             tracks = untargeted_tracks(replace(problem, oracle=(oracle := _for_steps(problem.oracle))))
             momentum = 0.3 if oracle.exact and not self.blind else 0.7
             Run(self.steps, 1.0, momentum, admm_steps=3).advance(wins, tracks, oracle)
-            settle(wins, tracks, 0.1 if self.blind else 0.03, 0.1 if self.blind else 0.03)
+            tolerance = 0.1 if self.blind else 0.03
+            settle(wins, tracks, tolerance, tolerance)
         return wins.outcome()
 
 

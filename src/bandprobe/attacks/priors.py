@@ -24,6 +24,12 @@ LOW, LOW_FIRST = 1.25, 3.0  # how strongly all stripes lean to low frequencies, 
 SOURCE_NOISE = 1.0  # on the source's input, in budgets per pixel. It brings out what other models share.
 
 
+def band_gains(region: Region) -> Tensor:
+    """How much of each DCT coefficient the band lets through, in the shape of one image."""
+    ones = torch.ones_like(region.clean[:1])
+    return dct(region.band.apply(idct(ones))).abs() if region.band else ones
+
+
 class Prior:
     """A Gaussian over gradients, with more energy at low frequencies and near the centre, and none outside the band."""
 
@@ -34,8 +40,7 @@ class Prior:
         self.across = (torch.arange(width).to(image) + 0.5) / width
         self.envelope = RIM + torch.sin(math.pi * self.down) * torch.sin(math.pi * self.across)
         self.knee = KNEE * math.sqrt(32 / max(32, height, width))
-        gain = dct(region.band.apply(idct(torch.ones_like(image)))).abs() if region.band else torch.ones_like(image)
-        self.spectrum = gain * (1 + torch.hypot(self.down, self.across) / self.knee).rsqrt()
+        self.spectrum = band_gains(region) * (1 + torch.hypot(self.down, self.across) / self.knee).rsqrt()
 
     def whitened(self, change: Tensor) -> Tensor:
         """A change of the image, in coordinates in which the gradient is expected to be white noise."""

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from bandprobe.attacks.priors import band_gains
 from bandprobe.attacks.problem import Attack, Outcome, Problem, Walk
 from bandprobe.core.rows import choose, per_row, row_norm, slices
-from bandprobe.threat.dct import dct, idct
+from bandprobe.threat.dct import idct
 from bandprobe.threat.norms import Budget
 
 STARTING_TRIES = 20
@@ -24,8 +25,7 @@ class SimBA(Attack):
 
     def run(self, problem: Problem) -> Outcome:
         region, walk = problem.region, Walk(problem, torch.zeros_like(problem.region.clean))
-        image = region.clean[:1]
-        gains = dct(region.band.apply(idct(torch.ones_like(image)))).abs() if region.band else torch.ones_like(image)
+        gains = band_gains(region)
         allowed = (gains.flatten() >= gains.max() / 2).nonzero()[:, 0]
         order = allowed[problem.draws.fork("order").uniform(len(allowed)).argsort(1)[:, : self.queries]]
         walk.state.update(order=order, turn=torch.zeros_like(walk.rows))
@@ -36,7 +36,7 @@ class SimBA(Attack):
                 break
             region, turn = walk.problem.region, walk.state["turn"]
             index = walk.state["order"].gather(1, turn[:, None] // 2 % order.shape[1])
-            signs = (1 - 2 * (turn[:, None] % 2)).to(image)
+            signs = (1 - 2 * (turn[:, None] % 2)).to(region.clean)
             move = torch.zeros_like(walk.point).flatten(1).scatter(1, index, signs).view_as(walk.point)
             move *= self._length(walk.problem, len(allowed))
             if region.band:

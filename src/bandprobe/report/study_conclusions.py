@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from bandprobe.core.statistics import LEVEL
 from bandprobe.report.study_labels import (
     LABELS,
     Row,
@@ -18,7 +19,6 @@ from bandprobe.report.study_labels import (
 from bandprobe.report.tables import Difference, Table
 from bandprobe.report.wording import listing, p_value, percent, tests_named
 
-LEVEL = 0.05
 MOST_SUBJECTS = 8  # that get a sentence of their own. The table has them all
 
 

@@ -9,6 +9,7 @@ from bandprobe.core.errors import InputError
 from bandprobe.core.specs import parse_number
 from bandprobe.report.study_labels import (
     LABELS,
+    TARGET,
     Chart,
     Row,
     as_standing,
@@ -132,7 +133,7 @@ def _line(rows: list[Row], places: list[float]) -> list[list[Any]]:
 
 def _clean(rows: list[Row], keys: list[str]) -> dict[str, list[tuple[float, float]]]:
     """What the defence costs with no attack."""
-    targets = [key for key in keys if key in ("model", "defense")]
+    targets = [key for key in keys if key in TARGET]
     if rows[0]["measure"] != "accuracy":
         return {}
     return {

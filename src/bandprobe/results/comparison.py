@@ -14,7 +14,7 @@ from bandprobe.core.folders import Folder
 from bandprobe.core.statistics import LEVEL, holm, images_needed, mean_method, mean_test, paired_interval, paired_test
 from bandprobe.engine.shard import Columns, Shard
 from bandprobe.report.comparison_tables import points, points_span, short_condition
-from bandprobe.report.wording import Rows, listing, p_value, percent
+from bandprobe.report.wording import Rows, counted, listing, p_value, percent
 from bandprobe.results.figures import common, short
 from bandprobe.results.measures import Measure, Scores, Side
 from bandprobe.results.stored import Saveable, write_report
@@ -276,8 +276,8 @@ def _sentence(summary: dict[str, Any]) -> str:
         )
     sentence = (
         f"{opening} {summary['figure']} "
-        f"{summary['condition']} went from {percent(summary['first'])} to {percent(summary['second'])} on {count:,} "
-        f"image{'s' * (count != 1)}: {points(summary['difference'])} points "
+        f"{summary['condition']} went from {percent(summary['first'])} to {percent(summary['second'])} on "
+        f"{counted(count, 'image')}: {points(summary['difference'])} points "
         f"(95% interval {points_span(summary['interval'])}, {p_value(summary['p_mean'])})."
     )
     if (needed := summary["images_needed"]) and not fallen:

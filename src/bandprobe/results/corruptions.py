@@ -10,7 +10,7 @@ from bandprobe.core.files import write_arrays, write_json, write_table
 from bandprobe.core.folders import Folder
 from bandprobe.corruption.suite import CORRUPTIONS
 from bandprobe.engine.shard import Columns, Shard
-from bandprobe.report.wording import Rows, percent, span
+from bandprobe.report.wording import Rows, counted, percent, span
 from bandprobe.results.figures import common, distinct, findings_of, rate_of, short
 from bandprobe.results.stored import Saveable, write_report
 
@@ -127,8 +127,8 @@ def _sentence(summary: dict[str, Any]) -> str:
     which += f" at {len(severities)} severities" if len(severities) > 1 else f" at severity {severities[0]}"
     sentence = (
         f"{'Inconclusive: see the notes. ' * summary['inconclusive']}Under {which}, "
-        f"{'accuracy' if summary['labelled'] else 'the share of predictions kept'} on {images:,} "
-        f"image{'s' * (images != 1)} is {percent(summary['corrupted_accuracy'])} "
+        f"{'accuracy' if summary['labelled'] else 'the share of predictions kept'} on "
+        f"{counted(images, 'image')} is {percent(summary['corrupted_accuracy'])} "
         f"(95% interval {span(summary['interval'])})"
     )
     sentence += f", against {percent(summary['clean_accuracy'])} when clean." if summary["labelled"] else "."

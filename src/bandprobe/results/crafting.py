@@ -8,7 +8,7 @@ from bandprobe.core.files import write_json, write_table
 from bandprobe.core.folders import Folder
 from bandprobe.core.specs import show_pixels
 from bandprobe.engine.shard import Shard
-from bandprobe.results.figures import common, short, versions
+from bandprobe.results.figures import common, short
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,11 @@ class CraftedFiles:
 
     def write(self, folder: Folder) -> None:
         columns = self.rows.columns
-        table = {
-            name: short(values) if values.dtype.kind == "f" else values.tolist() for name, values in columns.items()
-        }
-        write_table(folder.new("per_image.csv"), table)
+        write_table(folder.new("per_image.csv"), {name: short(values) for name, values in columns.items()})
         figures = {"images": len(columns["id"]), "fooled": asdict(self.fooled)}
         figures |= {"largest_distance": float(columns["distance"].max())}
         figures |= {"outside_budget": int(columns["outside_budget"].sum())}
-        described = {"kind": "crafting", "settings": self.settings, "versions": versions()}
+        described = {"kind": "crafting", "settings": self.settings}
         write_json(folder.new("summary.json"), common(self.rows, self.rows.findings) | described | figures)
 
     def __str__(self) -> str:

@@ -37,7 +37,7 @@ def distance_figures(columns: Columns, distinct: np.ndarray, norm: str) -> dict[
 
     steps = found[np.linspace(0, len(found) - 1, min(len(found), CURVE_POINTS)).round().astype(int)]
     return {
-        "median": _finite(median), "interval": [lower if np.isfinite(lower) else None, _finite(upper)],
+        "median": _finite(median), "interval": [_finite(lower), _finite(upper)],
         "attacked": int(columns["eligible"].sum()), "unfooled": int(columns["eligible"].sum()) - len(found),
         "curve": points(np.concatenate([[0], steps])), "marks": points(_marks(found, norm)),
     }  # fmt: skip

@@ -11,12 +11,11 @@ from bandprobe.core.findings import Finding
 from bandprobe.core.specs import show_pixels
 from bandprobe.report.lengths import show_length
 from bandprobe.report.wording import counted
-from bandprobe.results.distances import holds
+from bandprobe.results.distances import CURVE_POINTS, holds
 from bandprobe.results.stored import Saveable
 from bandprobe.results.summary import Summary
 from bandprobe.threat.threat import NORMS, Threat
 
-CURVE_POINTS = 120
 # Where two runs of distances are compared besides at the median. More places would leave each test less power.
 QUANTILES = (0.1, 0.25, 0.75, 0.9)
 Scores = list[np.ndarray]  # from 0 to 1 for each image, in the first run and in the second

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bandprobe.core.statistics import Paired, mean_test, paired_test, wilson_interval
+from bandprobe.core.statistics import LEVEL, Paired, mean_test, paired_test, wilson_interval
 
 FAMILIES = {"low": "low", "mid": "middle", "high": "high"}
 UNCLEAR = "has no clear effect on"
-LEVEL = 0.05
 REMOVED = 0.15  # an attack counts as removed if the whole interval of its success lies below this
 NEGLIGIBLE = 0.1  # and a defence as doing nothing if the whole interval of its effect lies within this
 

@@ -21,6 +21,7 @@ from bandprobe.engine.store import Store
 from bandprobe.models.classifier import info_of
 from bandprobe.results.stored import write_report
 from bandprobe.tasks.profiling.rings import Rings
+from bandprobe.tasks.profiling.survey import is_small
 from bandprobe.tasks.profiling.sweep import Sweep
 from bandprobe.tasks.study.cells import GREY_BOX, NONE, WHITE_BOX, Names, cells_of
 from bandprobe.tasks.study.design import read_design
@@ -99,9 +100,9 @@ def profile(
         store = Store(stack.enter_context(TemporaryDirectory()) if out is None else out, overwrite)
         session, shared = stack.enter_context(Session(device, batch_size)), Names(design.names)
         unchecked = design.model_copy(update={"checks": False})
-        shape = set_up(cells_of(unchecked, shared)[0], design, session).images.probe.shape[-2:]
+        small = is_small(set_up(cells_of(unchecked, shared)[0], design, session))
         kind: type[Sweep | Rings] = Sweep if sweep or eps is not None else Rings
-        design = design.model_copy(update={"limit": limit or kind.IMAGES[shape.numel() > 64**2]})
+        design = design.model_copy(update={"limit": limit or kind.IMAGES[0 if small else 1]})
         cells = cells_of(design, shared)
         survey = kind(cells, [set_up(cell, design, session) for cell in cells], setting, steps or kind.STEPS, eps)
         plan = Plan.of(design.model_copy(update=survey.grid()), session, store, shared)

@@ -9,7 +9,7 @@ from bandprobe.report.spectrum_tables import spectrum_text
 from bandprobe.results.study import Study
 from bandprobe.tasks.profiling import spectrum
 from bandprobe.tasks.profiling.filtering import filtered_accuracy
-from bandprobe.tasks.profiling.survey import Survey, columns_by_band, name_of
+from bandprobe.tasks.profiling.survey import Survey, columns_by_band, subject_of
 from bandprobe.tasks.study.cells import NONE
 from bandprobe.threat.threat import Threat
 
@@ -28,10 +28,9 @@ class Rings(Survey):
     def figures(self, results: Study) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         spectra, subjects = [], []
         for cell, run in zip(self.cells, self.runs, strict=True):
-            columns, defense = columns_by_band(results, cell), cell.labels["defense"]
+            columns = columns_by_band(results, cell)
             free, distance = columns[NONE], np.stack([columns[ring]["distance"] for ring in self.rings])
-            named = name_of(cell), cell.labels["model"], None if defense == NONE else defense
-            spectra.append(spectrum.Spectrum(*named, free["eligible"], distance, free["distance"]))
+            spectra.append(spectrum.Spectrum(*subject_of(cell), free["eligible"], distance, free["distance"]))
             filtering = filtered_accuracy(run, torch.from_numpy(free["label"]))
             subjects.append(
                 spectra[-1].figures() | {"clean_accuracy": float(free["clean"].mean()), "filtering": filtering}

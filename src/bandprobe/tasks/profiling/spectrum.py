@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from bandprobe.core.statistics import median_interval, paired_test
+from bandprobe.core.statistics import LEVEL, median_interval, paired_test
 from bandprobe.report.lengths import show_length
 from bandprobe.report.wording import counted
 
 RINGS = 8
-LEVEL = 0.05
 SAME = 1.25  # two budgets count as the same if the whole interval of their ratio lies within this factor
 HEADLINE = 180  # letters, which fit two lines of the page and of a terminal
 _NEVER = 1e30  # stands for an infinite distance, so that ratios stay numbers

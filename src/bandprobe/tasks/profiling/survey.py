@@ -14,7 +14,7 @@ from bandprobe.threat.threat import Threat
 
 @dataclass
 class Survey(ABC):
-    """It says which cells a profile's study has, and makes the figures from them."""
+    """A kind of profile: it chooses the cells of the study, and makes the figures from them."""
 
     IMAGES: ClassVar[tuple[int, int]]  # by default, of small and of large ones
     STEPS: ClassVar[int]
@@ -43,9 +43,15 @@ class Survey(ABC):
     def text(self, summary: dict[str, Any]) -> str: ...
 
 
-def name_of(cell: Cell) -> str:
+def subject_of(cell: Cell) -> tuple[str, str, str | None]:
+    """Its name, its model, and its defence if it has one."""
     model, defense = cell.labels["model"], cell.labels["defense"]
-    return str(model) if defense == NONE else f"{model} behind {defense}"
+    return (model, model, None) if defense == NONE else (f"{model} behind {defense}", model, defense)
+
+
+def is_small(run: Run) -> bool:
+    """Whether its images are small enough for the larger samples."""
+    return run.images.probe.shape[-2:].numel() <= 64**2
 
 
 def columns_by_band(results: Study, cell: Cell) -> dict[str, dict[str, np.ndarray]]:

@@ -22,7 +22,7 @@ from bandprobe.report.tables import Rate
 from bandprobe.results.study import Study
 from bandprobe.tasks.profiling.conclusion import Outcomes, conclusion
 from bandprobe.tasks.profiling.spectra import gradient_spectrum, heat_map
-from bandprobe.tasks.profiling.survey import Survey, columns_by_band, name_of
+from bandprobe.tasks.profiling.survey import Survey, columns_by_band, is_small, subject_of
 from bandprobe.tasks.profiling.visibility import visibility
 from bandprobe.tasks.study.cells import NONE
 from bandprobe.threat.threat import Threat
@@ -49,17 +49,13 @@ class Sweep(Survey):
         return {"eps": [self.threat.eps], "attacks": [[self.attack]], "bands": bands}
 
     def figures(self, results: Study) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        outcomes, subjects = self._subjects(results, self.threat, self.sizes)
-        visible, gallery = self._visibility(results, self.threat, self.attack, self.sizes)
+        outcomes, subjects = self._subjects(results)
+        visible, gallery = self._visibility(results)
         verdict = conclusion(outcomes, self.setting)
         return {"verdict": verdict, "sizes": self.sizes, "subjects": subjects, "visibility": visible}, gallery
 
     def text(self, summary: dict[str, Any]) -> str:
         return profile_text(summary)
-
-    @property
-    def _small(self) -> bool:
-        return self.runs[0].images.probe.shape[-2:].numel() <= 64**2
 
     def _attack(self, eps: float) -> str:
         """With no random start, so that all bands share their first gradient."""
@@ -69,7 +65,7 @@ class Sweep(Survey):
     def _telling_budget(self) -> float:
         """The smallest doubling of a small budget at which the attack with no band fools 3 images in 4."""
         run = self.runs[0]
-        clean, ids, draws = _sample(run, 32 if self._small else 12)
+        clean, ids, draws = _sample(run, 32 if is_small(run) else 12)
         judge, rows = Judge(run.model, run.model.judge_draws), torch.arange(len(clean))
         criterion = Criterion(commonest(judge.answers(clean, draws)).clamp_min(0))
         unit = 2 ** round(np.log2(run.threat.constraint.size_of_ones(clean[0].shape))) / 255
@@ -82,45 +78,40 @@ class Sweep(Survey):
                 break
         return eps
 
-    def _subjects(
-        self, results: Study, budget: Threat, sizes: list[int]
-    ) -> tuple[list[Outcomes], list[dict[str, Any]]]:
-        outcomes, described = [], []
+    def _subjects(self, results: Study) -> tuple[list[Outcomes], list[dict[str, Any]]]:
+        outcomes, described, sizes = [], [], self.sizes
         with progress_bar("Mapping", len(self.cells)) as advance:
             for cell, run in zip(self.cells, self.runs, strict=True):
-                model, defense = cell.labels["model"], cell.labels["defense"]
-                name = name_of(cell)
                 columns = columns_by_band(results, cell)
                 right, labels = columns[NONE]["clean"] >= 0.5, torch.from_numpy(columns[NONE]["label"])
                 lost = {band: _lost(each) for band, each in columns.items()}
                 rates = {band: _rate(shares[right]) for band, shares in lost.items()}
                 means = {family: np.mean([lost[f"{family}({n})"] for n in sizes], 0) for family in FAMILIES}
-                outcomes.append(Outcomes(name, model, None if defense == NONE else defense, right, means))
+                outcomes.append(Outcomes(*subject_of(cell), right, means))
                 described.append({
-                    "name": name, "right": int(right.sum()), "no_band": rates[NONE],
+                    "name": outcomes[-1].name, "right": int(right.sum()), "no_band": rates[NONE],
                     "bands": {family: [rates[f"{family}({n})"] for n in sizes] for family in FAMILIES},
-                    **self._spectra(_at(run, budget), labels),
+                    **self._spectra(_at(run, self.threat), labels),
                 })  # fmt: skip
                 advance(1)
         return outcomes, described
 
     def _spectra(self, run: Run, labels: Tensor) -> dict[str, Any]:
-        clean, ids, draws = _sample(run, 64 if self._small else 16)
+        clean, ids, draws = _sample(run, 64 if is_small(run) else 16)
         labels = labels[ids].to(clean.device)
         oracle = run.views("model", run.model)[0]
         return {
-            "heat_map": heat_map(run.model, clean, labels, draws, 8 if self._small else 6),
+            "heat_map": heat_map(run.model, clean, labels, draws, 8 if is_small(run) else 6),
             "gradient_spectrum": gradient_spectrum(oracle, clean, labels, draws.fork("spectrum")),
         }
 
-    def _visibility(
-        self, results: Study, budget: Threat, attack: str, sizes: list[int]
-    ) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
+    def _visibility(self, results: Study) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
+        budget, sizes = self.threat, self.sizes
         cell, middle = self.cells[0], sizes[len(sizes) // 2]
-        clean, ids, _ = _sample(self.runs[0], 16 if self._small else 4)
+        clean, ids, _ = _sample(self.runs[0], 16 if is_small(self.runs[0]) else 4)
         bands = [None, *(f"low({n})" for n in sizes[-2::-1]), *(f"{family}({middle})" for family in FAMILIES[1:])]
         threats = [Threat(budget.eps, budget.norm, band, strict=True) for band in bands]
-        attacker = replace(self._attacker(budget, attack), white_box=False, views={})
+        attacker = replace(self._attacker(budget, self.attack), white_box=False, views={})
         labels = torch.from_numpy(columns_by_band(results, cell)[NONE]["label"])[ids]
         criterion = Criterion(labels.to(clean.device))
         return visibility(attacker, [(each, self.runs[0].problem(each, clean, criterion, ids)) for each in threats])
