@@ -56,7 +56,7 @@ class OwnFunction(OwnAttack):
         self.uses_gradients = takes_model(function)
 
     def for_queries(self, queries: int) -> None:
-        """Nothing tells which image one of its calls is for, or whether it holds the model itself."""
+        """None: its queries cannot be counted, as a call names no image, and it may hold the model itself."""
 
     def run(self, problem: Problem) -> Outcome:
         clean, criterion = problem.region.clean, problem.criterion

@@ -55,9 +55,8 @@ def _proposed(walk: Walk, draws: Draws) -> Tensor:
     added = best_pixels(
         (state["saliency"] ** FOCUS + 1e-9) / -draws.fork("added").uniform(*luck.shape[1:]).log(), 1
     ) & ~per_row(state["won"], clean)
-    restored &= ~per_row(
-        (added & changed[:, None]).flatten(1).any(1), clean
-    )  # a changed pixel just gets another colour
+    # If the added pixel was changed already, it only gets another colour, and none is restored.
+    restored &= ~per_row((added & changed[:, None]).flatten(1).any(1), clean)
     trusts, coins = draws.fork("colour").uniform(2, clean.shape[1], 1, 1).unbind(1)
     colour = torch.where(trusts < TRUST, state["gradient"] > 0, coins < 0.5).to(clean)
     return torch.where(added, colour - clean, walk.point * ~restored)

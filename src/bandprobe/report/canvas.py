@@ -120,9 +120,8 @@ def _drawn(draw: Drawer, values: Any, width: float, height: float) -> Figure:
 
     draw(figure := Figure((width, height), layout="constrained"), with_text_changed(values, shown))
     beside = [legend for axes in figure.axes if (legend := axes.get_legend())]
-    if (
-        width in (COLUMN, PHONE) and len(beside) == 1 and not figure.legends
-    ):  # there is no room for it in or beside the axes
+    # A narrow chart has no room for its legend in or beside the axes.
+    if width in (COLUMN, PHONE) and len(beside) == 1 and not figure.legends:
         beside[0].remove()
         _legend(figure, beside[0].legend_handles, [text.get_text() for text in beside[0].texts], 5)
     return figure

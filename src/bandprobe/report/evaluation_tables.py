@@ -15,11 +15,11 @@ def curve_table(record: Any, whole: bool = False) -> Table:
     return Table("Points of the curve" if whole else "Accuracy against the budget", ["eps", record.curve_name], rows)
 
 
-def class_table(record: Any, most: int | None = SHOWN_CLASSES) -> Table:
+def class_table(record: Any) -> Table:
     spots = record.weak_spots
     rows = [
         [each.name, each.images, Rate.of(each.clean_accuracy, each.images), Rate(each.accuracy, *each.interval)]
-        for each in spots.classes[:most]
+        for each in spots.classes[:SHOWN_CLASSES]
     ]
     title = (
         "Accuracy per class"

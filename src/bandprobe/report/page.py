@@ -22,7 +22,7 @@ from bandprobe.core.specs import show_pixels
 from bandprobe.report import latex_tables, run_tables, wording
 from bandprobe.report.paper import Drawing, paper_files
 from bandprobe.report.pictures import data_url, panels
-from bandprobe.report.tables import Estimate, Inconclusive, Rate, Table
+from bandprobe.report.tables import Estimate, Inconclusive, Table
 
 FORMATS = ("svg", "pdf", "csv", "tex")
 PAPER = "exported/paper/"  # comes with tex
@@ -42,13 +42,16 @@ def _module(name: str) -> ModuleType:
     return importlib.import_module(f"bandprobe.report.{name}")
 
 
-_TEMPLATES.globals.update(helpers=_module, Table=Table, Rate=Rate)
+_TEMPLATES.globals.update(helpers=_module)
 
 
 def write_page(
     folder: Folder, summary: dict[str, Any], record: object, gallery: dict[str, list[Any]], save: Sequence[str]
 ) -> Path:
-    """Write report.html, and its parts in the formats of `save`. `record` is an evaluation's typed summary."""
+    """Write report.html, and its parts in the formats of `save`.
+
+    `record` is an evaluation's typed summary, or the arrays of a corruptions run's gallery.
+    """
     for kind in set(save) - set(FORMATS):
         raise InputError(f"Cannot save as {quoted(kind)}. {suggest(kind, FORMATS)}")
     clear_exports(folder, save)

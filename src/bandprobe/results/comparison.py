@@ -124,7 +124,10 @@ class Comparison(Saveable):
 
 
 def _gated(summary: dict[str, Any]) -> list[dict[str, Any]]:
-    """The figure, and the other budgets with adjusted p. Only drops count, so each adds 2.5% of false alarms."""
+    """The rows that can fail the gate: the main figure, and then the other budgets, whose p is adjusted.
+
+    Only drops count, so each of the two groups adds 2.5% of false alarms.
+    """
     return [summary, *(row for row in summary["parts"] if row.get("gated"))]
 
 
@@ -229,7 +232,7 @@ def _outcome(change: dict[str, Any]) -> str:
 
 
 def _needed(scores: Scores) -> int | None:
-    """None if there are that many images already."""
+    """How many images would show the difference, or None if there are that many already."""
     gaps = scores[1].astype(np.float64) - scores[0]
     size = np.square(gaps).sum() / np.abs(gaps).sum() if gaps.any() else 1.0  # of a flip: 1 unless scores are shares
     difference = min(1.0, max(abs(gaps.mean()), SMALLEST_OF_INTEREST) / size)

@@ -132,7 +132,7 @@ def _attacks(sides: list[Side], asked: float | None) -> Measure:
 
 
 def _threat(settings: dict[str, Any]) -> tuple[str, str | None, str | None, bool]:
-    """Without its budget."""
+    """The norm, band, mask and strictness: all of the threat but its budget."""
     return settings["norm"], settings["band"], settings.get("mask"), bool(settings["band"] and settings["strict"])
 
 

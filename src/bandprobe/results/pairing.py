@@ -89,7 +89,7 @@ def _check_labels(first: Saveable, ours: np.ndarray, second: Saveable, theirs: n
 
 
 def _labels(run: Saveable) -> dict[str, np.ndarray]:
-    """In each way that the run knows them."""
+    """The labels in each form that the run has: as numbers, as class names and as folder names."""
     labels, shifted = run.columns["label"], any(each.code == "labels_shifted" for each in run.findings)
     ways = {"number": labels, "number in the data": labels - shifted}
     if "label_name" in run.columns:

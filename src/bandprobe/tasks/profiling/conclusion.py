@@ -45,9 +45,8 @@ def _weakness(subject: Outcomes) -> str:
 
     def beats(first: str, second: str) -> bool:
         higher = success[first].mean() > success[second].mean()
-        return (
-            bool(higher) and mean_test(success[first], success[second]) < LEVEL / 3
-        )  # three pairs could have been compared
+        # Any of three pairs could have been compared.
+        return bool(higher) and mean_test(success[first], success[second]) < LEVEL / 3
 
     def rate(family: str) -> str:
         return f"{success[family].mean():.0%}"

@@ -132,7 +132,7 @@ def _sample(run: Run, count: int) -> tuple[Tensor, Tensor, Draws]:
 
 
 def _lost(columns: dict[str, np.ndarray]) -> np.ndarray:
-    """Of the draws that were right on an image that mostly is, the share that the attack took."""
+    """Per image, the share of its clean accuracy that the attack took. It holds for images that are mostly right."""
     return (1 - columns["robust"] / columns["clean"].clip(0.5)).clip(0, 1)
 
 
