@@ -9,6 +9,7 @@ from timing import best_seconds, data_folder, hardware
 import bandprobe as bp
 
 THREAT = bp.Threat(8 / 255)
+WIDE = "pixeldefend(method=mean, eps=48/255, adaptive=true)"
 DETECTORS = [("standard", "pixelcnn"), ("mixup", "confidence"), ("mixup", "mi_pl(POOL)"), ("mixup", "mi_ol(POOL)")]
 
 
@@ -21,7 +22,11 @@ def detection(test, pool):
 def costs(test, pool):
     model, x = bp.load_model("builtin:cifar10-mixup"), bp.load_data(test).peek(64).images
     purifier = bp.build("pixeldefend")
-    pairs = {"pixeldefend": (lambda: purifier(x), lambda: purifier.bits_per_dim(x))}
+    noisy, wide = (x + 8 / 255 * torch.randn_like(x).sign()).clamp(0, 1), bp.build(WIDE)
+    pairs = {
+        "pixeldefend": (lambda: purifier(x), lambda: purifier.bits_per_dim(x)),
+        WIDE: (lambda: wide(noisy), lambda: purifier.bits_per_dim(x)),  # it spares none of these
+    }
     for spec, passes in (("post_average", 91), (f"mixup_inference(ol, {pool})", 31)):
         batches = x[:32].repeat(passes, 1, 1, 1).split(256)
         pairs[spec.partition("(")[0]] = (

@@ -1,45 +1,50 @@
-"""Every attack, defence, recipe and command, on small and large inputs, as Markdown tables.
+"""Every attack, defence, feature and command, on small and large inputs, as Markdown tables with one figure a cell.
 
-A cell gives our seconds; then the fastest peer's time over ours, where a peer has the feature; then the share of our
-time that is spent outside networks. Ours include all set-up. The peer and its batch size are picked on a short trial.
+Our times include all set-up. A peer and its batch size are picked on a short trial.
 """
 
 import argparse
 import functools
 import sys
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
 import peers
 import torch
-from stopwatch import Stopwatch
-from timing import data_folder, hardware, measured, seconds
+from timing import best_seconds, data_folder, hardware, measured, named_model, seconds
 
 import bandprobe as bp
 from bandprobe.core.progress import log
-from bandprobe.core.registry import components
 
 CIFAR, NIPS = data_folder() / "cifar10_test.npz", data_folder() / "nips2017/dev_dataset.csv"
 CNN, RESNET, VIT = "builtin:cifar10-pgd", "timm/resnet18.a1_in1k", "google/vit-base-patch16-224"
-# Each input: its model, data, size, number of images, and eps in grey levels.
+# Each input: its model, data, number of images, and eps in grey levels.
 INPUTS = {
-    "CNN, 1 image": (CNN, CIFAR, 32, 1, 8),
-    "CNN, 1,000": (CNN, CIFAR, 32, 1000, 8),
-    "ResNet-18, 299 px, 16": (RESNET, NIPS, 299, 16, 0.25),
-    "ViT-B, 8": (VIT, NIPS, 224, 8, 0.25),
+    "CNN, 1 image": (CNN, CIFAR, 1, 8),
+    "CNN, 100": (CNN, CIFAR, 100, 8),
+    "CNN, 500": (CNN, CIFAR, 500, 8),
+    "CIFAR-100, 32": ("cifar100_resnet20_adv", data_folder() / "cifar100_test.npz", 32, 8),
+    "ResNet-18, 1 image": (RESNET, NIPS, 1, 0.25),
+    "ResNet-18, 4": (RESNET, NIPS, 4, 0.25),
+    "ViT-B, 2": (VIT, NIPS, 2, 0.25),
 }
-ONLY_ON = {"ResNet-18, 299 px, 16": ("fgsm", "mim", "ti", "ssa", "apgd", "square"), "ViT-B, 8": ("fgsm", "mim")}
-DEFENSE_SPECS = {"median": "median(3)", "mixup_inference": f"mixup_inference(ol, {str(CIFAR)!r})"}
-FOR_32_PX = ("pixeldefend", "denoiser", "mixup_inference", "post_average")
+ON_LARGE_IMAGES = {"ResNet": ("fgsm", "mim", "apgd"), "ViT": ("fgsm", "mim")}
+FEATURES = {
+    "`auto`": lambda model, data, eps: bp.evaluate(model, data, bp.Threat(eps)),
+    "Distances": lambda model, data, eps: bp.evaluate(model, data),
+    "`craft`": lambda model, data, eps: bp.craft(model, data, bp.Threat(eps), attack="auto(passes=50)"),
+    "50 queries": lambda model, data, eps: bp.evaluate(model, data, bp.Threat(eps), queries=50),
+    "`corruptions`": lambda model, data, eps: bp.corruptions(model, data, severities=3, spectrum=False),
+    "`certify`": lambda model, data, eps: bp.certify(model, data, 0.1, 0.05, draws=64, attack=None),
+}
 
 
 @functools.cache
 def loaded(name):
-    source, data, size, count, levels = INPUTS[name]
-    model = bp.load_model(source, size=size)
-    batch = bp.load_data(data, model, size=size).peek(count)
+    source, data, count, levels = INPUTS[name]
+    model = named_model(source)
+    batch = bp.load_data(data, model).peek(count)
     return model, batch.images, batch.labels, levels / 255
 
 
@@ -47,136 +52,90 @@ def in_batches(work, size, *tensors):
     return [work(*batch) for batch in zip(*(each.split(size) for each in tensors), strict=True)]
 
 
-def fastest_peer(candidates, *tensors):
-    """The name and the work of the quickest candidate and batch size."""
+def against_peers(ours, candidates, *tensors):
+    """The quickest peer's time, at its quicker batch size, over ours."""
     sizes = (64, 128) if tensors[0].shape[-1] <= 32 else (2, 4)
-    trials = [(name, work, size) for name, work in candidates.items() for size in sizes]
-    if len(tensors[0]) == 1:
-        trials = trials[:: len(sizes)]
+    trials = [(work, size) for work in candidates.values() for size in sizes[: 1 + (len(tensors[0]) > sizes[0])]]
     sample = [each[: max(sizes)] for each in tensors]
-    name, work, size = min(trials, key=lambda each: seconds(lambda: in_batches(*each[1:], *sample)))
-    return name, lambda: in_batches(work, size, *tensors)
-
-
-def cell(work, peer=None, compared=None):
-    """Short work is repeated, taking turns with the peer, and the best times count."""
-    watches, ours, theirs, started = [], [], [], time.perf_counter()
-    while not watches or (len(watches) < 7 and time.perf_counter() - started < 3):
-        with Stopwatch() as watch:
-            work()
-        watches.append(watch)
-        ours.append(seconds(compared) if compared else watch.total)
-        theirs += [seconds(peer[1])] if peer else []
-    watch = min(watches, key=lambda each: each.total)
-    versus = [f"{min(theirs) / min(ours):.2f} x {peer[0]}"] if peer else []
-    return ", ".join([f"{watch.total:.3g} s", *versus, f"{1 - watch.inside / watch.total:.0%}"])
+    work, size = min(trials, key=lambda each: seconds(lambda: in_batches(*each, *sample))) if trials[1:] else trials[0]
+    contenders = {"ours": ours, "peer": lambda: in_batches(work, size, *tensors)}
+    times = best_seconds(contenders, 7 if seconds(ours) < 0.3 else 1)
+    return f"{times['peer'] / times['ours']:.2f}"
 
 
 def attack_cell(spec, name):
     kind = spec.partition("(")[0]
-    if kind not in ONLY_ON.get(name, [kind]):
+    if any(name.startswith(start) and kind not in kinds for start, kinds in ON_LARGE_IMAGES.items()):
         return ""
     model, x, y, eps = loaded(name)
+    x, y = (x[:50], y[:50]) if kind == "simba" else (x, y)  # ART's takes one image at a time
     run = bp.evaluate if kind in peers.JUDGED else bp.craft
-    candidates = {peer: build(model, eps) for peer, build in peers.ATTACKS[spec].items()}
-    # ART's SimBA takes one image at a time, so it gets fewer.
-    x, y = (x[:100], y[:100]) if kind == "simba" else (x, y)
     ours = functools.partial(run, model, (x, y), bp.Threat(eps), attack=spec, device="cpu")
-    return cell(ours, candidates and fastest_peer(candidates, x, y))
+    return against_peers(ours, {peer: build(model, eps) for peer, build in peers.ATTACKS[spec].items()}, x, y)
 
 
 @torch.no_grad()
-def defense_cell(kind, name):
-    model, x, _, _ = loaded(name)
-    if (x.shape[-1] > 32 and kind in FOR_32_PX) or name.startswith("ViT"):
-        return ""
-    spec = DEFENSE_SPECS.get(kind, kind)
-    guarded = bp.defend(model, spec)
-    x = x[: max(1, len(x) // 8)] if guarded.chain[0].passes > 1 or kind == "pixeldefend" else x
-    guarded(x[:1])  # Mixup Inference reads its pool on the first call
-    size = 128 if x.shape[-1] <= 32 else 4
-    work = functools.partial(in_batches, guarded, size, x)
-    if spec not in peers.DEFENSES:
-        return cell(work)
-    # The model's time would drown the difference, so the comparison with a peer is made without it.
-    return cell(work, fastest_peer(peers.DEFENSES[spec], x), functools.partial(in_batches, guarded.chain[0], size, x))
+def defense_cell(spec, name):
+    x = loaded(name)[1]
+    return against_peers(functools.partial(in_batches, bp.build(spec), 128, x), peers.DEFENSES[spec], x)
 
 
-def recipe_cell(recipe, count):
-    options = {"model": "builtin:cifar10-standard"} if recipe == "denoiser" else {}
-    data = bp.load_data(CIFAR, limit=count)
-    with tempfile.TemporaryDirectory() as folder:
-        return cell(lambda: bp.train(recipe, data, folder, epochs=1, device="cpu", overwrite=True, **options))
-
-
-def command(*words, watched=True):
-    """Seconds, the share of them outside networks, and the peak memory in MB."""
-    program = [sys.executable, Path(__file__).with_name("stopwatch.py")]
-    program = program if watched else [Path(sys.executable).with_name("bandprobe")]
-    taken, memory, errors = measured(*program, *words)
-    return taken, 1 - float(errors.split()[-1]) / taken if watched else None, memory
+def feature_cell(feature, column):
+    name, _, defense = column.partition(", behind ")
+    model, x, y, eps = loaded(name)
+    model = bp.defend(model, defense.strip("`")) if defense else model
+    return f"{seconds(lambda: FEATURES[feature](model, (x, y), eps)):.2g}"
 
 
 def commands():
     with tempfile.TemporaryDirectory() as temporary:
-        out, study = Path(temporary) / "out", Path(temporary) / "study.toml"
-        study.write_text(
-            f'models = "{CNN}"\neps = "8/255"\nattacks = "pgd(10)"\nbands = ["none", "low(16)", "low(8)", "high(16)"]'
-        )
-        small = ("--model", CNN, "--data", CIFAR, "--out", out, "--overwrite")
-        large = ("--model", RESNET, "--data", NIPS, "--out", out, "--overwrite", "--size", 299, "--eps", "1/255")
+        out = Path(temporary) / "out"
+        small = ("--model", CNN, "--data", CIFAR, "--out", out, "--overwrite", "--limit")
         lines = {
-            "--help": ("--help",),
-            "list": ("list",),
-            "evaluate, CNN, 1 image": ("evaluate", *small, "--eps", "8/255", "--limit", 1),
-            "evaluate, CNN, 1,000": ("evaluate", *small, "--eps", "8/255", "--limit", 1000),
-            "report of that": ("report", out),
-            "evaluate, CNN, FGSM, 1,000": ("evaluate", *small, "--eps", "8/255", "--attack", "fgsm", "--limit", 1000),
-            "evaluate, CNN, FGSM, 10,000": ("evaluate", *small, "--eps", "8/255", "--attack", "fgsm"),
-            "evaluate, ResNet-18, 1 image": ("evaluate", *large, "--limit", 1),
-            "evaluate, ResNet-18, 20": ("evaluate", *large, "--limit", 20),
-            "evaluate, ResNet-18, 200": ("evaluate", *large),
-            "detect, CNN, 100": ("detect", *small, "--eps", "8/255", "--detector", "confidence", "--limit", 100),
-            "profile, CNN, 256": ("profile", *small),
-            "run, CNN, 4 cells of 1,000": ("run", study, *small[2:], "--limit", 1000),
-            "train standard, 10,000": ("train", "standard", *small[2:], "--epochs", 1),
+            "`--help`": ("--help",),
+            **{
+                f"`{words[0]}`{note}, {count:,} images": (*words, *small, count)
+                for note, words, counts in (
+                    ("", ("craft", "--eps", "8/255", "--attack", "mim"), (250, 2500)),
+                    ("", ("corruptions", "--severities", 3), (250, 2500)),
+                    ("", ("certify", "--sigma", 0.1, "--draws", 64, "--attack", "none"), (100, 1000)),
+                    (", distances", ("evaluate",), (100, 1000)),
+                    (", `auto`", ("evaluate", "--eps", "8/255"), (1000, 10000)),
+                )
+                for count in counts
+            },
+            "`compare`, 10,000 images": ("compare", out, out),
+            "`report`, 10,000 images": ("report", out),
         }
-        print("\n| Command | Time | Outside networks | Peak memory |\n|---|---|---|---|")
+        print("\n| Command, on the CNN | Seconds | Peak MB |\n|---|---|---|")
         for name, words in lines.items():
-            taken, outside, memory = command(*words, watched=words[0] not in ("--help", "list", "report"))
-            print(f"| {name} | {taken:.3g} s | {f'{outside:.0%}' if outside else ''} | {memory:,.0f} MB |", flush=True)
+            taken, memory, _ = measured(sys.executable, "-m", "bandprobe", *words)
+            print(f"| {name} | {taken:.2g} | {memory:,.0f} |", flush=True)
 
 
 def table(title, rows, columns, measure):
-    print(f"\n| {title} | {' | '.join(map(str, columns))} |\n|{'---|' * (1 + len(columns))}")
+    print(f"\n| {title} | {' | '.join(columns)} |\n|{'---|' * (1 + len(columns))}")
     for row in rows:
-        print(f"| `{row}` | {' | '.join(measure(row, column) for column in columns)} |", flush=True)
+        name = row if measure is feature_cell else f"`{row}`"
+        print(f"| {name} | {' | '.join(measure(row, column) for column in columns)} |", flush=True)
 
 
 def main():
-    parts = ("attacks", "defenses", "recipes", "commands")
+    sizes = ["CNN, 1 image", "CNN, 500", "ResNet-18, 1 image", "ResNet-18, 4", "ViT-B, 2"]
+    kinds = ["CNN, 100", "CNN, 100, behind `jpeg`", "CNN, 100, behind `resize_pad`", "CIFAR-100, 32", *sizes[3:]]
+    parts = {
+        "attacks": functools.partial(table, "Attack", peers.ATTACKS, sizes, attack_cell),
+        "defenses": functools.partial(table, "Defence", peers.DEFENSES, [*sizes[:2], sizes[3]], defense_cell),
+        "features": functools.partial(table, "Seconds", FEATURES, kinds, feature_cell),
+        "commands": commands,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--rows", nargs="+", help="only the attacks, defences or recipes with these names")
-    parser.add_argument("--inputs", nargs="+", type=int, default=range(len(INPUTS)), help="by position, from 0")
-    options = parser.parse_args()
+    parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     log.setLevel("ERROR")
     warnings.simplefilter("ignore")
-    assert {spec.partition("(")[0] for spec in peers.ATTACKS} == set(components("attack")), "an attack has no row"
-    inputs = [list(INPUTS)[position] for position in options.inputs]
-    tables = {
-        "attacks": ("Attack", peers.ATTACKS, inputs, attack_cell),
-        "defenses": ("Defence", components("defense"), [name for name in inputs if "ViT" not in name], defense_cell),
-        "recipes": ("Recipe, one epoch on this many images", components("recipe"), (256, 2048), recipe_cell),
-    }
     print(hardware())
-    for part in options.only:
-        if part == "commands":
-            commands()
-            continue
-        title, rows, columns, measure = tables[part]
-        wanted = [row for row in rows if not options.rows or row.partition("(")[0] in options.rows]
-        table(title, wanted, columns, measure)
+    for part in parser.parse_args().only:
+        parts[part]()
 
 
 if __name__ == "__main__":

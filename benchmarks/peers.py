@@ -59,22 +59,17 @@ ATTACKS = {
     "ti": {"torchattacks": stepped(ta.TIFGSM, decay=1.0, diversity_prob=0.0)},
     "si(2)": {"torchattacks": stepped(ta.SINIFGSM, 2)},
     "vmi(2, samples=4)": {"torchattacks": stepped(ta.VMIFGSM, 2, N=4)},
-    "ssa(2, samples=5)": {},
-    "combine([di, ti, ni])": {},
-    "noise": {},
     "apgd(10)": {"torchattacks": lambda model, eps: ta.APGD(model, eps=eps, steps=STEPS)},
     "square(40)": {"torchattacks": lambda model, eps: ta.Square(model, eps=eps, n_queries=QUERIES)},
     "simba(40)": {"ART": art_simba},
-    "boundary(40)": {},
     "deepfool(3, rivals=3)": {"Foolbox": foolbox(fa.LinfDeepFoolAttack(steps=3, candidates=4))},
     "cw(10, 1)": {
         "torchattacks": lambda model, eps: ta.CW(model, steps=STEPS),
         "Foolbox": foolbox(fa.L2CarliniWagnerAttack(1, STEPS, abort_early=False)),
     },
-    "auto": {},
 }
 # The peers' forms of these return a verdict and stop early, so ours are timed through `evaluate`, not `craft`.
-JUDGED = ("apgd", "square", "simba", "auto")
+JUDGED = ("apgd", "square", "simba")
 
 DEFENSES = {
     "median(3)": {"ART": art(SpatialSmoothing(3, channels_first=True, clip_values=(0, 1)))},
