@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import Wrapped, patterns, picture, save_folder
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import bandprobe as bp
 
@@ -76,3 +76,16 @@ def test_an_odd_size_is_found_before_the_attack(net, tmp_path):
         with pytest.raises(bp.InputError, match=r"\(3, 12, 13\).*--size"):
             bp.evaluate(model, data, bp.Threat(0.03), checks=False)
     assert sum(seen) <= 8
+
+
+@pytest.mark.parametrize("batch_size", [8, None])
+def test_a_loader_over_an_iterable_data_set_is_read_to_its_end(batch_size, net):
+    x, y = patterns(40)
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return zip(x, y, strict=True)
+
+    loader = DataLoader(Stream(), batch_size)
+    assert torch.equal(bp.load_data(loader).peek(99).images, x)
+    assert bp.evaluate(net, loader, bp.Threat(1 / 255), attack="noise").record.images == 40

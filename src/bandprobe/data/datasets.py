@@ -82,7 +82,8 @@ class StreamData(Data):
         return self.grid
 
     def peek(self, count: int) -> Batch:
-        self.rest = self.rest or iter(self.stream)
+        if self.rest is None:  # `not` would ask a DataLoader's iterator for a length that it may lack
+            self.rest = iter(self.stream)
         held = sum(len(images) for images, _ in self.head)
         while held < count and (item := next(self.rest, None)) is not None:
             self.head.append(self.reader(item, batched=True))

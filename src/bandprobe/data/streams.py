@@ -20,7 +20,7 @@ _BATCH = 32
 def collected(data: StreamData, limit: int | None, seed: int) -> ArrayData:
     """All of the stream, or `limit` images: the first, or a seeded sample if it is sorted by class."""
     loader = data.stream
-    indexed = type(loader) is DataLoader and loader.batch_sampler and not isinstance(loader.dataset, IterableDataset)
+    indexed = type(loader) is DataLoader and not isinstance(loader.dataset, IterableDataset) and loader.batch_sampler
     if limit is None:
         images, labels = joined(list(_fitting(data, len(loader.sampler) if indexed else 0)))  # type: ignore[attr-defined]
     else:
