@@ -204,3 +204,9 @@ def test_class_files_that_number_their_names(text, names, net, tmp_path):
 
 def test_statistics_may_be_written_as_the_messages_write_them(net):
     assert bp.load_model(net, mean="0.5,0.25,0.75", std="0.5").mean.flatten().tolist() == [0.5, 0.25, 0.75]
+
+
+def test_among_matches_accents_as_labels_do(net, data, tmp_path):
+    folder = save_folder(tmp_path, data[0][:2], data[1][:2], ["cafe\u0301", "b"])  # as macOS spells it
+    model = bp.load_model(net, classes=["a", "b", "c", "caf\u00e9"], among=folder)
+    assert model.info.among == (1, 3) == tuple(bp.load_data(folder, model).all_labels().tolist())

@@ -1,15 +1,12 @@
 """From labels as people write them to a model's class indices."""
 
 import re
-import unicodedata
-from collections import defaultdict
 from collections.abc import Sequence
 
 from bandprobe.core.errors import InputError, quoted, suggest
 from bandprobe.models.classifier import ModelInfo
-from bandprobe.models.imagenet import imagenet_names, wordnet_ids
-
-_IMAGENET = (1000, 1001)
+from bandprobe.models.imagenet import imagenet_names, may_be_imagenet, wordnet_ids
+from bandprobe.models.synonyms import Table, name_tables, plain_name, synonyms_in
 
 
 def class_indices(labels: Sequence[str], info: ModelInfo, folders: Sequence[str] | None) -> tuple[dict[str, int], str]:
@@ -21,7 +18,7 @@ def class_indices(labels: Sequence[str], info: ModelInfo, folders: Sequence[str]
     numbers = {label: as_number(label) for label in distinct}
     if None not in numbers.values():
         return {label: number for label, number in numbers.items() if number is not None}, "number"
-    if info.classes in _IMAGENET and (not info.class_names or "tench" in " ".join(info.class_names[:2])):
+    if info.classes and may_be_imagenet(info.classes, info.class_names):
         shift = info.classes - 1000
         ids = {wordnet: index + shift for index, wordnet in enumerate(wordnet_ids())}
         if all(label[:9].lower() in ids for label in distinct):
@@ -39,9 +36,8 @@ def class_indices(labels: Sequence[str], info: ModelInfo, folders: Sequence[str]
     if folders is None and any(number is not None for number in numbers.values()):
         raise InputError(f"Among numbers, the labels hold {quoted(unknown)}. Correct that cell, or remove its row.")
     if info.class_names and (named or len(order) != len(info.class_names)):
-        options = {synonym.strip() for name in info.class_names for synonym in name.split(",")}
         raise InputError(
-            f"The model has no class {quoted(unknown)}. {suggest(unknown, options)} "
+            f"The model has no class {quoted(unknown)}. {suggest(unknown, synonyms_in(info.class_names))} "
             "Rename it, or if the model's own names are wrong, give them with --classes."
         )
     return {label: index for index, label in enumerate(order)}, "alphabetical order"
@@ -71,29 +67,15 @@ def as_number(label: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
-
-
-def _by_name(labels: Sequence[str], class_names: Sequence[str]) -> dict[str, list[int]]:
-    """A label may be a class's first synonym, its whole name or any synonym, in that order of preference."""
-    exact, whole, first, other = (defaultdict(list) for _ in range(4))
-    has_synonyms = any("," in name for name in class_names)
-    for index, name in enumerate(class_names):
-        synonyms = [_plain(synonym) for synonym in name.split(",")]
-        if not has_synonyms:
-            exact[name].append(index)
-        whole[_plain(name)].append(index)
-        first[synonyms[0]].append(index)
-        for synonym in set(synonyms[1:]):
-            other[synonym].append(index)
-    found = {
-        label: exact[label] or first[key] or whole[key] or other[key] for label in labels if (key := _plain(label))
-    }
+def _by_name(labels: Sequence[str], class_names: Sequence[str]) -> Table:
+    """The labels that name a class, each with the classes that it could mean."""
+    exact, first, other = name_tables(class_names)
+    keys = {label: plain_name(label) for label in labels}
+    found = {label: exact.get(label) or first.get(key) or other.get(key) for label, key in keys.items() if key}
     return {label: indices for label, indices in found.items() if indices}
 
 
-def _unambiguous(named: dict[str, list[int]], class_names: Sequence[str]) -> dict[str, int]:
+def _unambiguous(named: Table, class_names: Sequence[str]) -> dict[str, int]:
     for label, indices in named.items():
         if len(indices) > 1:
             options = " or ".join(f"{index} ({class_names[index]!r})" for index in indices)

@@ -3,7 +3,6 @@
 import json
 import numbers
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,8 @@ from typing import Any
 from bandprobe.core.errors import InputError, brief, quoted, suggest
 from bandprobe.core.files import PathLike, user_path
 from bandprobe.models.classifier import ModelInfo
-from bandprobe.models.imagenet import imagenet_names, wordnet_ids
+from bandprobe.models.imagenet import imagenet_names, may_be_imagenet, wordnet_ids
+from bandprobe.models.synonyms import Table, name_tables, plain_name, synonyms_in
 
 _WORDNET_ID = re.compile(r"n\d{8}(?!\d)")
 
@@ -38,11 +38,13 @@ def described_subset(among: Any, info: ModelInfo) -> dict[str, Any]:
         among = [each.name for each in folder.iterdir() if each.is_dir() and not each.name.startswith((".", "__"))]
     entries = [each for each in _listed(list(among) if isinstance(among, set | frozenset) else among) if _name(each)]
     count, names = info.classes, info.class_names
-    is_imagenet = count in (None, 1000, 1001) and (not names or "tench" in " ".join(names[:2]))
+    is_imagenet = may_be_imagenet(count or 1000, names)
     if is_imagenet and not all(_name(each).isdecimal() or isinstance(each, numbers.Number) for each in entries):
         count = count or 1000  # a guess that the first call to the model checks
         names = names or imagenet_names(count)
-    tables = _tables(names or (), (count or 1000) - 1000 if is_imagenet and names else None)
+    tables = name_tables(names or ())
+    if is_imagenet and names:
+        tables.append({wordnet: [index] for index, wordnet in enumerate(wordnet_ids(), (count or 1000) - 1000)})
     # As with labels, digits are names only if all of them are.
     if all(_name(each).isdecimal() for each in entries) and not all(_name(each) in tables[0] for each in entries):
         tables = []
@@ -56,40 +58,19 @@ def described_subset(among: Any, info: ModelInfo) -> dict[str, Any]:
     return {"classes": count, "among": None if len(indices) == count else tuple(indices)}
 
 
-def _tables(names: Sequence[str], first_wordnet_id: int | None) -> list[dict[str, list[int]]]:
-    """Classes by exact name, first synonym, and any other synonym or WordNet id, in that order of preference."""
-    exact, first, other = (defaultdict[str, list[int]](list) for _ in range(3))
-    for index, name in enumerate(names):
-        synonyms = [_plain(synonym) for synonym in name.split(",")]
-        first[synonyms[0]].append(index)
-        for synonym in {_plain(name), *synonyms}:
-            other[synonym].append(index)
-    if not any("," in name for name in names):
-        for index, name in enumerate(names):
-            exact[name].append(index)
-    if first_wordnet_id is not None:
-        other.update({wordnet: [index] for index, wordnet in enumerate(wordnet_ids(), first_wordnet_id)})
-    return [exact, first, other]
-
-
-def _index(entry: Any, tables: list[dict[str, list[int]]], names: Sequence[str]) -> int:
+def _index(entry: Any, tables: list[Table], names: Sequence[str]) -> int:
     if isinstance(entry, numbers.Integral) and not isinstance(entry, bool):
         return int(entry)
     text = _name(entry)
     wordnet = _WORDNET_ID.match(entry[0] if isinstance(entry, list | tuple) else text)
-    keys = [*([wordnet[0]] if wordnet else []), text, _plain(text)]
+    keys = [*([wordnet[0]] if wordnet else []), text, plain_name(text)]
     found = next((table[key] for key in keys for table in tables if key in table), [])
     if len(found) > 1:
         raise InputError(f"{quoted(text)} could be class {found[0]} or {found[1]}. Use class numbers or WordNet ids.")
     if found or text.isdecimal():
         return found[0] if found else int(text)
-    synonyms = {synonym.strip() for name in names for synonym in name.split(",")}
-    remedy = suggest(text, synonyms) if names else "Give class numbers, or the model's names with --classes."
+    remedy = suggest(text, synonyms_in(names)) if names else "Give class numbers, or the model's names with --classes."
     raise InputError(f"--among names {quoted(text)}, which is no class of the model. {remedy}")
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
 
 
 def _name(entry: Any) -> str:

@@ -1,6 +1,12 @@
 """ImageNet's classes, from the lists that timm ships."""
 
 import functools
+from collections.abc import Sequence
+
+
+def may_be_imagenet(classes: int, names: Sequence[str] | None) -> bool:
+    """Whether a model has as many classes as ImageNet, and no names that say otherwise."""
+    return classes in (1000, 1001) and (not names or "tench" in " ".join(names[:2]))
 
 
 @functools.cache
