@@ -44,13 +44,11 @@ def craft(
     from bandprobe.tasks.craft_files import FileFormat, write_crafted
 
     # What is cheap to check goes first, so that a slip costs no wait.
-    if len(budgets := o.budgets(eps, norm)) > 1:
-        raise InputError("craft takes one eps. Craft each budget into a folder of its own.")
     if model_options.weights and len(model) > 1:
         raise InputError(
             "--weights describes one model. For an ensemble of checkpoints, use bandprobe.craft in Python."
         )
-    threat, files = bp.Threat(budgets[0], norm, band, strict), FileFormat(jpeg)
+    threat, files = bp.Threat(o.budget(eps, norm), norm, band, strict), FileFormat(jpeg)
     recipe, defenses = as_attack(attack), as_defenses(defense)
     networks = [model_options.load(each) for each in model]
     images = bp.load_data(data, networks[0], limit=limit, seed=seed, **data_options.given())

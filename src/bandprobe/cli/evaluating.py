@@ -10,7 +10,6 @@ from bandprobe.cli import options as o
 from bandprobe.cli.ending import finish
 from bandprobe.cli.gate import Gate
 from bandprobe.core.errors import InputError
-from bandprobe.core.specs import parse_number
 
 
 def evaluate(
@@ -142,7 +141,7 @@ def detect(
     """Calibrate a detector, and test it against attacks, one of which knows of it."""
     from bandprobe.defenses.detectors import as_detector
 
-    threat, watcher = bp.Threat(parse_number(eps), norm, band, strict), as_detector(detector)
+    threat, watcher = bp.Threat(o.budget(eps, norm), norm, band, strict), as_detector(detector)
     network = model_options.load(model)
     images = bp.load_data(data, network, **data_options.given())
     result = bp.detect(

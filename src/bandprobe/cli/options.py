@@ -83,10 +83,16 @@ def numbers(text: str) -> list[float]:
 
 def budgets(text: str, norm: str) -> list[float]:
     values = numbers(text)
-    # In Python an eps of 1 may be meant. Typed as a command, it is always one grey level.
+    # In Python an eps of 1 may be meant. On the command line it is a slip for one grey level.
     if "inf" in norm.lower() and max(values) == 1:
         raise InputError("eps is 1, the whole pixel range. Did you mean 1/255?")
     return values
+
+
+def budget(text: str, norm: str) -> float:
+    if len(values := budgets(text, norm)) > 1:
+        raise InputError("This command takes one eps. Run each budget into a folder of its own.")
+    return values[0]
 
 
 @dataclass(frozen=True)

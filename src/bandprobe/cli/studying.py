@@ -46,6 +46,8 @@ def profile(
     """Find the frequencies at which a model gives way."""
     if model_options.weights and len(model) > 1:
         raise InputError("--weights describes one model. To compare checkpoints, write a study.")
+    if eps is not None:
+        o.budget(eps, norm)  # only checked, so that the record keeps the text
     described = model_options.given()
     result = bp.profile(
         {name: {"model": name, **described} for name in model}, data, eps=eps, norm=norm, defenses=defense or (),

@@ -56,13 +56,14 @@ def train(
         raise InputError("The default budget is for L-inf. Give --eps with --norm.")
     if model is None and (given := model_options.given()):
         raise InputError(f"--{next(iter(given))} describes a model. Give --model too.")
-    threat = bp.Threat(eps or 8 / 255, norm, band, strict) if eps or band else None
+    threat = bp.Threat(o.budget(eps or "8/255", norm), norm, band, strict) if eps or band else None
+    test_threat = bp.Threat(o.budget(test_eps, norm), norm, band, strict) if test_eps else None
     network = model_options.load(model) if model else None
     images = bp.load_data(data, limit=limit, seed=seed, split="train", **data_options.given())
     folder = bp.train(
         recipe, images, out, model=network, epochs=epochs, batch_size=batch_size, rate=rate, threat=threat,
         attack=attack, source=source or None, flip=flip, test=test, seed=seed, device=device, overwrite=overwrite,
-        test_threat=bp.Threat(test_eps, norm, band, strict) if test_eps else None, size=data_options.size,
+        test_threat=test_threat, size=data_options.size,
         average=average, fourier_noise=parse_number(fourier_noise or "0"), holdout=holdout,
     )  # fmt: skip
     if "summary.json" in Folder(folder).own:
