@@ -48,7 +48,7 @@ def corruptions(
     from bandprobe.corruption.suite import Suite
     from bandprobe.defenses.catalog import as_defenses
 
-    # What is cheap to check goes first, so that a slip costs no wait.
+    # The cheap checks come before the model and the data are loaded.
     names = [name.strip() for each in corruption or ["common"] for name in each.split(",")]
     levels, defenses = Suite.of(names, o.numbers(severities), parameters).severities, as_defenses(defense)
     network = model_options.load(model)

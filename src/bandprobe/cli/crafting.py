@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 import bandprobe as bp
 from bandprobe.cli import options as o
-from bandprobe.core.errors import InputError, printable
+from bandprobe.cli.ending import shown_path
+from bandprobe.core.errors import InputError
 
 
 def craft(
@@ -19,7 +20,7 @@ def craft(
     band: o.Band = None,
     strict: Annotated[bool, Option(help="Leak under 0.1% out of the band.", rich_help_panel="Threat")] = False,
     attack: Annotated[str, Option(help="A spec or file.py:Name.", rich_help_panel="Threat")] = "auto",
-    targets: Annotated[str | None, Option(help="data or random: a targeted run.", rich_help_panel="Threat")] = None,
+    targets: o.Targets = None,
     defense: o.Defenses = None,
     *,
     model_options: o.ModelOptions,
@@ -43,7 +44,7 @@ def craft(
     from bandprobe.tasks.craft import set_up
     from bandprobe.tasks.craft_files import FileFormat, write_crafted
 
-    # What is cheap to check goes first, so that a slip costs no wait.
+    # The cheap checks come before the model and the data are loaded.
     if model_options.weights and len(model) > 1:
         raise InputError(
             "--weights describes one model. For an ensemble of checkpoints, use bandprobe.craft in Python."
@@ -58,7 +59,7 @@ def craft(
             keep_mode=keep_mode, checks=checks,
         )  # fmt: skip
         result = write_crafted(crafter, files, out, overwrite)
-    print(f"{result}\n\nImages: {printable(str(out.expanduser().resolve() / 'adversarial'))}")
+    print(f"{result}\n\nImages: {shown_path(out, 'adversarial')}")
 
 
 def export(
@@ -83,4 +84,4 @@ def export(
     if (made := identity_in(study.expanduser())) and made["command"] not in ("run", "profile"):
         raise InputError(f"export needs the folder of a study, and {study} was written by {made['command']}.")
     folders = export_images(bp.load_study(study), out, labels, bits, overwrite)
-    print(f"Sets of images: {len(folders)}, listed in {printable(str(out.expanduser().resolve() / 'cells.csv'))}")
+    print(f"Sets of images: {len(folders)}, listed in {shown_path(out, 'cells.csv')}")

@@ -37,11 +37,9 @@ def evaluate(
     labels_only: Annotated[
         bool, Option("--labels-only", help="A query tells only the top class.", rich_help_panel="Threat")
     ] = False,
-    targets: Annotated[str | None, Option(help="data or random: a targeted run.", rich_help_panel="Threat")] = None,
+    targets: o.Targets = None,
     defense: o.Defenses = None,
-    reject: Annotated[
-        int | None, Option(min=0, help="The output that means no answer.", rich_help_panel="Model")
-    ] = None,
+    reject: o.Reject = None,
     *,
     model_options: o.ModelOptions,
     classifier: Annotated[
@@ -57,9 +55,7 @@ def evaluate(
             rich_help_panel="Model",
         ),
     ] = None,
-    keep_mode: Annotated[
-        bool, Option("--keep-mode", help="Do not switch to eval mode.", rich_help_panel="Model")
-    ] = False,
+    keep_mode: o.KeepMode = False,
     data_options: o.DataOptions,
     limit: o.Limit = None,
     save_images: Annotated[bool, Option("--save-images", help="Also write PNG files.", rich_help_panel="Run")] = False,
@@ -75,16 +71,14 @@ def evaluate(
     workers: o.Workers = None,
     device: o.Device = None,
     batch_size: o.BatchSize = None,
-    shard: Annotated[
-        int | None, Option(min=1, help="Images attacked and stored together.", rich_help_panel="Run")
-    ] = None,
+    shard: o.Shard = None,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Attack a model, and report the accuracy that is left."""
     from bandprobe.attacks.own import as_attack
     from bandprobe.defenses.catalog import as_defenses
 
-    # What is cheap to check goes first, so that a slip costs no wait.
+    # The cheap checks come before the model and the data are loaded.
     budgets: Sequence[float | None] = [None] if eps is None else o.budgets(eps, norm)
     threats = [bp.Threat(each, norm, band, strict) for each in budgets]
     attacks, defenses = [as_attack(each) for each in attack or ["auto"]], as_defenses(defense)

@@ -58,6 +58,7 @@ Strict = Annotated[
 Sources = Annotated[
     list[str] | None, Option("--source", help="Craft on this model. Repeat for an ensemble.", rich_help_panel=_THREAT)
 ]
+Targets = Annotated[str | None, Option(help="data or random: a targeted run.", rich_help_panel=_THREAT)]
 Out = Annotated[Path, Option(help="The folder for the results.", rich_help_panel=_RUN)]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run in that folder.", rich_help_panel=_RUN)]
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, help="Decides every random choice.", rich_help_panel=_RUN)]

@@ -12,7 +12,9 @@ from bandprobe.core.specs import parse_number
 
 
 def train(
-    recipe: Annotated[str, Argument(help="standard, mixup, adversarial, trades, interpolated, pixelcnn or denoiser.")],
+    recipe: Annotated[
+        str, Argument(help="standard, gaussian, mixup, adversarial, trades, interpolated, pixelcnn or denoiser.")
+    ],
     data: o.DataName,
     out: o.Out,
     model: Annotated[
@@ -51,7 +53,7 @@ def train(
     """Train or harden a classifier, or train a PixelCNN or a denoiser."""
     from bandprobe.core.folders import Folder
 
-    bp.build(recipe, "recipe")  # a slip costs no wait
+    bp.build(recipe, "recipe")  # checks the spec before anything slow is loaded
     if norm != "linf" and eps is None:
         raise InputError("The default budget is for L-inf. Give --eps with --norm.")
     if model is None and (given := model_options.given()):
