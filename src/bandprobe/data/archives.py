@@ -13,7 +13,7 @@ import numpy as np
 
 from bandprobe.core.errors import InputError, brief
 from bandprobe.data.capacity import check_fits
-from bandprobe.data.splits import SPLITS, Split, choose_split, find_split
+from bandprobe.data.splits import SPLITS, Split, choose_split, find_split, no_splits
 
 MAX_UNPACKED_BYTES = 8 * 2**30
 # In order of preference, in lower case and without punctuation.
@@ -106,7 +106,7 @@ def _roles(keys: Collection[str], split: str, path: Path) -> tuple[dict[str, str
     plain_roles, chosen = roles.get("", {}), None
     present = [part for part, found in roles.items() if part and "images" in found]
     if isinstance(split, Split) and not present:
-        raise InputError(f"{path} has no splits. Leave out :{split}.")
+        raise no_splits(path, split)
     if present and (isinstance(split, Split) or find_split(split, present) or "images" not in plain_roles):
         chosen = choose_split(split, present, str(path))
     picked = dict(roles[chosen] if chosen else plain_roles)

@@ -18,7 +18,7 @@ from bandprobe.data.arrays import as_labels
 from bandprobe.data.classes import as_number
 from bandprobe.data.datasets import DatasetData
 from bandprobe.data.items import IMAGE_KEYS, ItemReader, label_key
-from bandprobe.data.splits import SPLITS, Split, choose_split, split_name
+from bandprobe.data.splits import SPLITS, Split, choose_split, no_splits, split_name
 
 
 def is_hugging_face(data: Any, *kinds: str) -> bool:
@@ -111,9 +111,9 @@ def read_hugging_face(name: str, path: Path, parquet: list[Path], split: str, re
     if isinstance(dataset, datasets.DatasetDict):
         dataset = dataset[chosen := choose_split(split, list(dataset), name)]
     if chosen is None and isinstance(split, Split):
-        raise InputError(f"{name} has no splits. Leave out :{split}.")
+        raise no_splits(name, split)
     data = ArrowData(dataset, reader)
-    data.name = split_name(name, chosen) if chosen else name
+    data.name = split_name(name, chosen)
     data.sources = parquet or [Path(each["filename"]) for each in dataset.cache_files]
     return data
 

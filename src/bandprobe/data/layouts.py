@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -68,7 +68,7 @@ def find_layout(path: Path, readings: dict[str, Reading], finder: Finder, label_
     readings = {name: functools.partial(_without_column_numbers, reading) for name, reading in readings.items()}
     heads = {name: list(itertools.islice(reading(), _ROWS_SEEN)) for name, reading in readings.items()}
 
-    def first(layouts: dict[str, Layout | None]) -> Layout | None:
+    def first(layouts: Mapping[str, Layout | None]) -> Layout | None:
         found = {name: layout for name, layout in layouts.items() if layout}
         if len(found) > 1 and path.suffix.lower() == ".xlsx":
             raise InputError(f"{path} has labels on the sheets {list(found)}. Name one: {path}:{next(iter(found))}")
@@ -85,7 +85,7 @@ def find_layout(path: Path, readings: dict[str, Reading], finder: Finder, label_
             best = sorted(starts, key=lambda name: (starts[name][0], -len(heads[name][starts[name][0]][1])))
             starts = {name: starts[name] for name in best[:1]}
         layouts = {n: _by_content(path, readings[n], heads[n], *start, label_column) for n, start in starts.items()}
-        if layout := first(dict(layouts)):
+        if layout := first(layouts):
             return layout
     name, head = next(iter(heads.items()))
     widths = {len(list(filter(None, cells))) for key, rows in heads.items() for _, cells in rows if key != " "}

@@ -51,6 +51,10 @@ def visible(name: str) -> bool:
     return not name.startswith((".", "~$")) and name.lower() not in _LITTER
 
 
+def subfolders(root: Path) -> list[str]:
+    return sorted(entry.name for entry in root.iterdir() if entry.is_dir() and visible(entry.name))
+
+
 def list_folder(root: Path, paths: list[Path], others: list[Path]) -> Listing:
     """A folder of class folders, or of unlabelled images, from what `walk` found in it."""
     if not paths:
@@ -64,7 +68,7 @@ def list_folder(root: Path, paths: list[Path], others: list[Path]) -> Listing:
         raise InputError(
             f"{root} has class folders, and {loose[0]!r} lies outside them. Move it into its class's folder."
         )
-    folders = sorted(entry.name for entry in root.iterdir() if entry.is_dir() and visible(entry.name))
+    folders = subfolders(root)
     if {folder.lower() for folder in folders} <= set(SPLITS):
         # A split's folder alone would pass for unlabelled images.
         tables = [path.name for path in others if path.parent == root and path.suffix.lower() in TABLE_SUFFIXES]

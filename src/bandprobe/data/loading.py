@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
 from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.specs import recorded
@@ -127,7 +127,7 @@ def _open(data: Any, reader: ItemReader, first_label: int | None, split: str) ->
         return ArrayData(data[0], data[1], span=span)
     if hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, IterableDataset | dict):
         return DatasetData(data, reader)
-    if isinstance(data, DataLoader | Iterable) and not isinstance(data, dict):
+    if isinstance(data, Iterable) and not isinstance(data, dict):
         return StreamData(data, reader)
     raise InputError(f"Cannot use a {type(data).__name__} as data. Give (x, y), a Dataset, a DataLoader or a path.")
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from bandprobe.core.errors import InputError
 from bandprobe.core.files import read_arrays
 from bandprobe.core.randomness import kept_random_state
-from bandprobe.core.rows import slices
 from bandprobe.data.arrays import as_floats
 from bandprobe.data.file_data import FileData
 from bandprobe.data.ranges import FINEST_LEVELS
@@ -114,6 +113,5 @@ def _images(data: IndexedData) -> Iterator[tuple[Tensor, str]]:
         for path, position in zip(data.paths(), data.selection, strict=True):
             yield as_floats(data.framing.read(path)), data.listing.names[position]
         return
-    for rows in slices(len(data), max(1, 2**22 // data.peek(1).images.numel())):
-        batch = data.read(np.arange(rows.start, rows.stop))
+    for batch in data.batches(max(1, 2**22 // data.peek(1).images.numel())):
         yield from zip(batch.images, (f"image {name}" for name in batch.names), strict=True)

@@ -21,7 +21,7 @@ from bandprobe.data.pictures import EXTENSIONS
 from bandprobe.data.ranges import Range
 from bandprobe.data.sheets import TABLE_SUFFIXES
 from bandprobe.data.sources import ArrayData, Data
-from bandprobe.data.splits import Split, split_name
+from bandprobe.data.splits import Split, no_splits, split_name
 from bandprobe.data.tables import read_table
 
 DATASETS = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "mnist": "MNIST", "fashion_mnist": "FashionMNIST"}
@@ -76,17 +76,16 @@ def _open_path(name: str, path: Path, reader: ItemReader, first_label: int | Non
         return read_hugging_face(name, path, [path] if suffix else [], split, reader)
     if suffix == ".npz":
         arrays, chosen = read_npz(path, split)
-        return _from_arrays(split_name(name, chosen) if chosen else name, arrays, span)
+        return _from_arrays(split_name(name, chosen), arrays, span)
     images, others = walk(path) if path.is_dir() else ([], [])
     if not images and (parquet := [each for each in others if each.suffix.lower() == ".parquet"]):
         return read_hugging_face(name, path, parquet, split, reader)
     if not images and (npy := [each for each in others if each.suffix.lower() == ".npy" and each.parent == path]):
         files, chosen = npy_in(path, npy, split)
-        return _from_npy(split_name(name, chosen) if chosen else name, files, span)
-    no_splits = InputError(f"{name} has no splits to choose from with :{split}. Give the part's own file or folder.")
+        return _from_npy(split_name(name, chosen), files, span)
     if suffix == ".npy":
         if isinstance(split, Split):
-            raise no_splits
+            raise no_splits(name, split)
         return _from_npy(name, npy_pair(path), span)
     if path.is_dir():
         listing = read_folder(path, images, others, reader.label_key, split)
@@ -99,8 +98,8 @@ def _open_path(name: str, path: Path, reader: ItemReader, first_label: int | Non
             f"Cannot read data from a {suffix or 'bare'} file. Give a folder, a CSV, an .xlsx, an .npz or a .parquet."
         )
     if isinstance(split, Split) and listing.split is None and suffix not in TABLE_SUFFIXES:
-        raise no_splits
-    return FileData(split_name(name, listing.split) if listing.split else name, listing, reader.framing, first_label)
+        raise no_splits(name, split)
+    return FileData(split_name(name, listing.split), listing, reader.framing, first_label)
 
 
 def _from_npy(name: str, files: Mapping[str, Path], span: Range | None) -> ArrayData:

@@ -49,11 +49,15 @@ def decoded(source: Path | bytes) -> Iterator[Image.Image | Deep]:
     except Image.DecompressionBombError:
         raise _too_large(name) from None
     except (OSError, ValueError, SyntaxError, EOFError, zlib.error, png.Error) as error:
-        raise InputError(f"Cannot read the image {name} ({brief(error)}). Replace it, or remove it.") from None
+        raise _unreadable(name, error) from None
 
 
 def _name(source: Path | bytes | None) -> str:
     return str(source) if isinstance(source, Path) else "in the data set"
+
+
+def _unreadable(name: str, error: Exception) -> InputError:
+    return InputError(f"Cannot read the image {name} ({brief(error)}). Replace it, or remove it.")
 
 
 def _too_large(name: str) -> InputError:
@@ -89,7 +93,7 @@ def _deep_tiff(source: Path | bytes) -> Deep | None:
     except InputError:
         raise
     except Exception as error:  # each of tifffile's codecs has errors of its own
-        raise InputError(f"Cannot read the image {name} ({brief(error)}). Replace it, or remove it.") from None
+        raise _unreadable(name, error) from None
 
 
 def as_shown(image: Image.Image, channels: int) -> Image.Image:

@@ -146,7 +146,7 @@ class IndexedData(Data):
 
     def sample(self, count: int, seed: int) -> np.ndarray:
         """Ids spread over the whole data, in order."""
-        return np.sort(np.random.default_rng(seed).permutation(self.count)[:count])
+        return seeded_sample(self.count, count, seed)
 
     def subset(self, ids: np.ndarray) -> Self:
         part = copy.copy(self)
@@ -235,6 +235,10 @@ class ArrayData(IndexedData):
     def content(self) -> str:
         parts = (self.images[ids] for ids in torch.from_numpy(self.selection).split(256))
         return fingerprint(itertools.chain([self.images.shape[1:]], parts, self.span or ()))
+
+
+def seeded_sample(total: int, count: int, seed: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(seed).permutation(total)[:count])
 
 
 def values_at(values: Tensor | None, positions: np.ndarray) -> Tensor | None:

@@ -37,6 +37,12 @@ def choose_split(wanted: str, present: Collection[str], name: str | None) -> str
     )
 
 
-def split_name(name: str, split: str) -> str:
-    """What the chosen part is called in records."""
-    return name if split == "test" else f"{name}:{split}"
+def split_name(name: str, split: str | None) -> str:
+    """What the data is called in records. `split` is None if it has only one part."""
+    return f"{name}:{split}" if split and split != "test" else name
+
+
+def no_splits(name: object, split: str) -> InputError:
+    return InputError(
+        f"{name} has no splits to choose from. Leave out :{split}, or give the part's own file or folder."
+    )

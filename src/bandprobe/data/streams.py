@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from bandprobe.data.capacity import check_fits
 from bandprobe.data.datasets import StreamData
 from bandprobe.data.items import Pair, joined
-from bandprobe.data.sources import ArrayData
+from bandprobe.data.sources import ArrayData, seeded_sample
 
 _NEIGHBOURS = 16  # pairs of labels that show whether the data is sorted by class
 _BATCH = 32
@@ -59,7 +59,7 @@ def _from_loader(data: StreamData, loader: Any, limit: int, seed: int) -> Pair:
         starts = np.unique(np.linspace(0, len(order) - 2, _NEIGHBOURS).astype(int))
         labels = fetch(np.stack([starts, starts + 1], 1).ravel())[1]
         if labels is not None and _in_runs(labels[::2], labels[1::2]):
-            places = np.sort(np.random.default_rng(seed).permutation(len(order))[:limit])
+            places = seeded_sample(len(order), limit, seed)
     return fetch(places)
 
 

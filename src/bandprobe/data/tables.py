@@ -8,9 +8,9 @@ from pathlib import Path
 from bandprobe.core.errors import InputError, quoted, suggest
 from bandprobe.data.finder import Finder
 from bandprobe.data.layouts import COLUMN_OPTION, Layout, find_layout, is_on
-from bandprobe.data.listing import Listing, RelativePaths, visible, walk
+from bandprobe.data.listing import Listing, RelativePaths, subfolders, walk
 from bandprobe.data.sheets import Row, readings
-from bandprobe.data.splits import SPLITS, Split, choose_split
+from bandprobe.data.splits import SPLITS, Split, choose_split, no_splits
 
 _SPLIT_COLUMN = re.compile(r"split|set$|partition|phase|stage|usage|fold$|group|mode|type|traintest")
 _SPLIT_FLAG = re.compile(rf"is({'|'.join(SPLITS)})(set|image|img)?")
@@ -65,7 +65,7 @@ def read_table(path: Path, label_column: str | None = None, split: str | None = 
 def _no_part(path: Path, name: str, sheets: list[str]) -> InputError:
     if sheets:
         return InputError(f"{path} has no sheet {quoted(str(name))}. {suggest(name, sheets)}")
-    return InputError(f"{path} has no splits to choose from with :{name}. Give the part's own file or folder.")
+    return no_splits(path, name)
 
 
 def _of_split(path: Path, layout: Layout, wanted: str | None) -> tuple[Iterator[Row], str | None]:
@@ -120,7 +120,7 @@ def _labelled_by_folder(listing: Listing, root: Path, found: list[str]) -> Listi
     if len(parents := {folder.parent for folder in folders}) > 1:
         raise InputError(f"The listed images are not in class folders of one level of {root}. Add a column of labels.")
     listing.labels = [sys.intern(name.split("/")[-2]) for name in found]
-    listing.folders = sorted(entry.name for entry in parents.pop().iterdir() if entry.is_dir() and visible(entry.name))
+    listing.folders = subfolders(parents.pop())
     return listing
 
 
