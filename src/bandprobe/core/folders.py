@@ -58,7 +58,7 @@ class Folder:
 
     def check_free(self, name: str) -> None:
         if name not in self.own and ((path := self.root / name).exists() or path.is_symlink()):
-            raise InputError(f"{path} exists and belongs to no bandprobe run. Move it, or choose another folder.")
+            raise _foreign(path)
 
     def remove(self, names: Iterable[str]) -> None:
         """Delete those that are ours, and the folders that this empties."""
@@ -120,9 +120,7 @@ def claimed_folder(
     try:
         root.mkdir(parents=True, exist_ok=True)
         if (root / LOCK).is_symlink() or ((root / LOCK).exists() and (root / LOCK).stat().st_size):
-            raise InputError(
-                f"{root / LOCK} exists and belongs to no bandprobe run. Move it, or choose another folder."
-            )
+            raise _foreign(root / LOCK)
         lock.acquire()
     except Timeout:
         raise InputError(f"Another run is writing to {root}. Wait for it, or choose another folder.") from None
@@ -148,6 +146,10 @@ def claimed_folder(
         yield folder
     finally:
         lock.release()
+
+
+def _foreign(path: Path) -> InputError:
+    return InputError(f"{path} exists and belongs to no bandprobe run. Move it, or choose another folder.")
 
 
 def different_run(root: Path, difference: str) -> InputError:

@@ -4,7 +4,8 @@ import ast
 import math
 import shlex
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,25 +37,17 @@ def _literal(value: Any) -> str:
 
 def parse_spec(text: str) -> Spec:
     """`name` or `name(value, key=value)`; values are numbers, fractions, strings, bare words, lists or specs."""
-    remedy = "Write it like mim(steps=10) or pixeldefend(eps=16/255), with paths in quotes."
-    tree = _tree(text, remedy)
-    try:
+    with _parsed(text, "Write it like mim(steps=10) or pixeldefend(eps=16/255), with paths in quotes.") as tree:
         value = Spec(tree.id.lower()) if isinstance(tree, ast.Name) else _value(tree, 0)
         if not isinstance(value, Spec):
             raise ValueError("it does not start with a name")
-    except (ValueError, ArithmeticError) as error:
-        raise InputError(f"Cannot read {quoted(text)}: {error}. {remedy}") from None
-    return value
+        return value
 
 
 def parse_number(text: str) -> float:
     """A decimal or a fraction such as `8/255`."""
-    remedy = "Write a number like 0.03 or 8/255."
-    tree = _tree(text, remedy)
-    try:
+    with _parsed(text, "Write a number like 0.03 or 8/255.") as tree:
         return float(_number(tree, 0))
-    except (ValueError, ArithmeticError) as error:
-        raise InputError(f"Cannot read {quoted(text)}: {error}. {remedy}") from None
 
 
 def show_pixels(value: float) -> str:
@@ -95,15 +88,21 @@ def command_line(words: list[str], options: Mapping[str, Any]) -> str:
     return shlex.join(["bandprobe", *words, "--out", "DIR"])
 
 
-def _tree(text: str, remedy: str) -> ast.expr:
+@contextmanager
+def _parsed(text: str, remedy: str) -> Iterator[ast.expr]:
+    """The syntax tree. An error in reading values from it becomes a message too."""
     if len(text) > MAX_LENGTH:
         raise InputError(f"The spec has {len(text):,} characters, and the limit is {MAX_LENGTH:,}. Shorten it.")
     try:
         with warnings.catch_warnings(action="ignore"):
             # Backslashes are literal, so that a Windows path means what it says.
-            return ast.parse(text.strip().replace("\\", "\\\\"), mode="eval").body
+            tree = ast.parse(text.strip().replace("\\", "\\\\"), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise InputError(f"Cannot read {quoted(text)}. {remedy}") from None
+    try:
+        yield tree
+    except (ValueError, ArithmeticError) as error:
+        raise InputError(f"Cannot read {quoted(text)}: {error}. {remedy}") from None
 
 
 def _value(node: ast.expr, depth: int) -> Any:

@@ -34,7 +34,7 @@ def median_interval(values: np.ndarray) -> tuple[float, float, float]:
     from scipy.special import bdtr
 
     ordered, count = np.concatenate([[0], np.sort(values), [np.inf]]), len(values)
-    rank = int((bdtr(np.arange(count), count, 0.5) <= 0.025).sum())
+    rank = int((bdtr(np.arange(count), count, 0.5) <= LEVEL / 2).sum())
     return float(np.median(values)), float(ordered[rank]), float(ordered[count + 1 - rank])
 
 

@@ -63,6 +63,10 @@ class Classifier(nn.Module):
     def normalises(self) -> bool:
         return bool(self.mean.any() or (self.std != 1).any())
 
+    def statistics(self) -> tuple[list[float], list[float]]:
+        """The mean and std, as the constructor takes them."""
+        return self.mean.flatten().tolist(), self.std.flatten().tolist()
+
     def forward(self, x: Tensor) -> Tensor:
         if self.info.size and x.shape[-2:] != self.info.size:
             x = resized(x, self.info.size)
@@ -81,8 +85,8 @@ class Classifier(nn.Module):
     def description(self) -> dict[str, Any]:
         """What a weight file must say for `load_model` to put the same model round its network."""
         fields = ("classes", "class_names", "channels", "size", "bgr", "among")
-        statistics = {"mean": self.mean.flatten().tolist(), "std": self.std.flatten().tolist()}
-        return {name: getattr(self.info, name) for name in fields} | statistics
+        mean, std = self.statistics()
+        return {name: getattr(self.info, name) for name in fields} | {"mean": mean, "std": std}
 
 
 def are_probabilities(scores: Tensor) -> bool:

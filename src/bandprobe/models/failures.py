@@ -68,8 +68,7 @@ def _in_form(model: Model, form: Callable[[Tensor], object]) -> Model:
     """The model with `form` applied just before its network, as the remedy would have it."""
     if not isinstance(model, Classifier):
         return lambda x: model(form(x))
-    mean, std = model.mean.flatten().tolist(), model.std.flatten().tolist()
-    return Classifier(lambda x: model.network(form(x)), model.info, mean, std).to(model.mean)
+    return Classifier(lambda x: model.network(form(x)), model.info, *model.statistics()).to(model.mean)
 
 
 def _works(model: Model, images: Tensor) -> bool:

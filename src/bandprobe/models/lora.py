@@ -14,7 +14,7 @@ from bandprobe.models.checkpoints import read_checkpoint
 from bandprobe.models.classifier import Classifier
 from bandprobe.models.heads import layers_of, resize_layer
 from bandprobe.models.processors import with_processor
-from bandprobe.models.zoos import from_hub
+from bandprobe.models.zoos import from_hub, is_transformers
 
 _CONFIG = "adapter_config.json"
 _PREFIX = "base_model.model."
@@ -60,10 +60,10 @@ def with_peft_weights(base: Classifier, folder: Path) -> Classifier:
             f"Neither the PEFT adapter {folder} nor its base model holds {untrained[0]!r}. "
             "Train and save the adapter with the head in modules_to_save."
         )
-    if (folder / "preprocessor_config.json").exists() and type(network).__module__.startswith("transformers."):
+    if (folder / "preprocessor_config.json").exists() and is_transformers(network):
         adapted = with_processor(network, replace(info, channels=info.channels or 3), str(folder))
     else:
-        adapted = Classifier(network, info, base.mean.flatten().tolist(), base.std.flatten().tolist())
+        adapted = Classifier(network, info, *base.statistics())
     adapted.architecture = base.architecture
     return adapted
 
@@ -90,7 +90,7 @@ def _fit_heads(network: nn.Module, state: dict[str, Tensor]) -> int | None:
 def _in_current_names(network: nn.Module, state: dict[str, Tensor], config: Any) -> dict[str, Tensor]:
     """A LoRA from transformers 4 names layers that transformers 5 has renamed. Also retargets `config`."""
     layers = {key.removeprefix(_PREFIX).partition(".lora_")[0] for key in state if ".lora_" in key}
-    if layers <= dict(network.named_modules()).keys() or not type(network).__module__.startswith("transformers."):
+    if layers <= dict(network.named_modules()).keys() or not is_transformers(network):
         return state
     if config.rank_pattern or config.alpha_pattern:
         raise ValueError("it sets ranks for layers that this version of transformers names otherwise")

@@ -27,10 +27,7 @@ def converted(model: ModelProto) -> nn.Module:
 
 def _respelled(graph: Rewriter, node: NodeProto) -> list[str] | None:
     attributes, kind, x = attributes_of(node), node.op_type, node.input[0] if node.input else ""
-
-    def number(value: float) -> str:
-        return graph.constant(value)
-
+    number = graph.constant
     if kind.startswith("Reduce") and kind != "ReduceSum" and len(node.input) > 1:
         return [graph.add(kind, x, axes=graph.value(node.input[1]).tolist(), keepdims=attributes.get("keepdims", 1))]
     if kind == "Reshape":

@@ -70,6 +70,10 @@ def _refuse_if_gated(name: str, error: BaseException | None) -> None:
         error = error.__cause__
 
 
+def _headless(name: str) -> InputError:
+    return InputError(f"{name} has no trained classification head. Name an image classifier, not a backbone.")
+
+
 def _from_timm(name: str, location: str, pretrained: bool, needs_head: bool) -> Classifier:
     import timm
 
@@ -79,7 +83,7 @@ def _from_timm(name: str, location: str, pretrained: bool, needs_head: bool) -> 
     names = network.pretrained_cfg.get("label_names") or (imagenet_names(classes) if classes in (1000, 1001) else None)
     prepare = timm.data.create_transform(**config, normalize=False)
     if needs_head and not classes:
-        raise InputError(f"{name} has no trained classification head. Name an image classifier, not a backbone.")
+        raise _headless(name)
     if not classes:
         network.reset_classifier(2)
         for layer in heads_of(network):
@@ -109,7 +113,7 @@ def _from_transformers(name: str, needs_head: bool) -> Classifier:
     )
     untrained = sorted(key for key in loading["missing_keys"] if not key.endswith("num_batches_tracked"))
     if untrained and needs_head:
-        raise InputError(f"{name} has no trained classification head. Name an image classifier, not a backbone.")
+        raise _headless(name)
     for key, weight in network.named_parameters():
         if key in untrained:
             weight.data.fill_(math.nan)
@@ -120,9 +124,13 @@ def _from_transformers(name: str, needs_head: bool) -> Classifier:
     return with_processor(network.eval(), info, name)
 
 
+def is_transformers(network: object) -> bool:
+    return type(network).__module__.startswith("transformers.")
+
+
 def in_current_names(network: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """transformers saves some weights under other names than its networks use, and renames them as it loads."""
-    if not type(network).__module__.startswith("transformers."):
+    if not is_transformers(network):
         return state
     known = state.keys() & network.state_dict().keys()
     if not 0 < len(known) < len(state):

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from bandprobe.core.errors import InputError, brief
 from bandprobe.core.randomness import Draws
-from bandprobe.core.registry import Count, NonNegative, Positive, Seed, register
+from bandprobe.core.registry import Count, Fraction, NonNegative, Positive, Seed, register
 from bandprobe.threat.filters import DctFilter, SeparableFilter
 
 ImageMap = Callable[[Tensor], Tensor]
 # A blur's band is where it keeps at least this share of the amplitude.
 PASSBAND_GAIN = 0.01
-Side = Count | Annotated[float, Field(gt=0, le=1)]  # in coefficients, or as a share of the image's side
+Side = Count | Fraction  # in coefficients, or as a share of the image's side
 
 
 class BandMaps(NamedTuple):
