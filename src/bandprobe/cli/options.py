@@ -98,7 +98,7 @@ def budget(text: str, norm: str) -> float:
 
 @dataclass(frozen=True)
 class ModelOptions:
-    """Those of `load_model`."""
+    """The options of `load_model`."""
 
     weights: Weights = None
     classes: Classes = None
@@ -119,7 +119,7 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class DataOptions:
-    """Those of `load_data` that say how to read the data."""
+    """The options of `load_data` that say how to read the data."""
 
     size: Size = None
     first_label: FirstLabel = None

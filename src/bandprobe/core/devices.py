@@ -1,4 +1,4 @@
-"""Which devices there are, and what not all of them can do."""
+"""The available devices, and workarounds for what some of them lack."""
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ def converted(x: Tensor, device: torch.device, dtype: torch.dtype, copy: bool = 
 
 
 def as_float64(x: Tensor) -> Tensor:
-    """On the CPU, where that always exists."""
+    """A detached float64 tensor on the CPU, as not every device has that type."""
     return converted(x.detach(), CPU, torch.float64)
 
 

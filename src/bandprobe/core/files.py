@@ -81,7 +81,7 @@ def write_tables(path: Path, parts: Callable[[], Iterable[Mapping[str, Sequence[
             writer.writerows(zip(*map(_inert, columns.values()), strict=True))
             yield text.getvalue()
 
-    # Only a file that needs the mark gets it, as it trips up programs that do not expect it.
+    # Only a file that is not ASCII gets a byte order mark, which trips up programs that do not expect one.
     try:
         write_atomically(path, (text.encode("ascii") for text in texts()))
     except UnicodeEncodeError:

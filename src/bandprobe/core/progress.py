@@ -74,7 +74,7 @@ class Tally:
         line = f"{self.title}: {done:,} of {self.total:,} ({done * 100 // self.total}%) after {spent}"
         if not 0 < done < self.total:
             return f"{line}."
-        # Work arrives in lumps, so the pace is taken at the last one. The next may be overdue, and then sets it.
+        # Work arrives in lumps, so the pace is measured up to the last one, or up to now if that end has passed.
         end = self.started + (self.advanced - self.started) * self.total / done
         left = end - now if end > now else (now - self.started) * (self.total - done) / done
         return f"{line}, about {duration(left)} left."

@@ -135,7 +135,7 @@ def build(spec: str | Spec, kind: str | None = None, **options: Any) -> Any:
         return import_reference(spec.strip(), **options)
     spec = parse_spec(spec) if isinstance(spec, str) else spec
     known: set[str] = set()
-    for find in (_loaded, components):  # looking for plug-ins takes a while
+    for find in (_loaded, components):  # plug-ins come second, as looking for them is slow
         for each in [kind] if kind else HOMES:
             if factory := find(each).get(spec.name):
                 return _made(each, factory, replace(spec, options=spec.options | options))

@@ -32,7 +32,7 @@ _REFERENCE = re.compile(
 PREFIX = "_bandprobe_"  # of the modules that are made from users' files
 _folders: dict[str, None] = {}  # that code was loaded from, the latest last
 _sources: WeakKeyDictionary[ModuleType, bytes] = WeakKeyDictionary()  # of the neighbours that were imported here
-_on_path: list[list[str]] = []  # those that each open `users_folders` has added to sys.path
+_on_path: list[list[str]] = []  # the folders that each open `users_folders` has added to sys.path
 
 
 def is_reference(text: str) -> bool:

@@ -94,7 +94,7 @@ class Suite:
     names: tuple[str, ...]
     severities: tuple[int, ...]
     parameters: str | None  # None goes by the images' size
-    spectrum: bool = True  # whether to measure the model's too
+    spectrum: bool = True  # whether to also find the model's weak frequencies
 
     @classmethod
     def of(

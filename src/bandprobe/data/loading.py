@@ -91,7 +91,7 @@ def load_beside(data: Any, first: Data, model: Model | None, **options: Any) -> 
         loaded = load_data(data, model, **options, label_column=first.options.get("label_column"))
     except NoColumnsError:
         loaded = load_data(data, model, **options)
-    # Labels that go below `first_label` plainly count in another way.
+    # The first data's `first_label` applies too, unless these labels start below it.
     start, labels = first.options.get("first_label"), loaded.all_labels()
     if start is None or labels is None or labels.min() + loaded.first_label < start:
         return loaded

@@ -19,7 +19,7 @@ def last_layer(network: nn.Module) -> tuple[str, Layer] | None:
 
 
 def last_weight(network: nn.Module) -> Tensor | None:
-    """That of the last layer. TorchScript's layers have no types, and a frozen program's weights are constants."""
+    """The last layer's weight. TorchScript's layers have no types, and a frozen program's weights are constants."""
     if not isinstance(network, torch.jit.ScriptModule):
         return head[1].weight if (head := last_layer(network)) else None
     tensors = list(network.parameters()) or network.code_with_constants[1].const_mapping.values()

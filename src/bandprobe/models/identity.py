@@ -57,7 +57,7 @@ def _parts(thing: Any) -> list[Any]:
             return [*thing.state_dict().values(), *((code, values.const_mapping) for code, values in programs)]
         case nn.Module():
             state = {name: value for name, value in vars(thing).items() if name not in _BOOKKEEPING}
-            if is_ours(thing):  # a spec says the rest, which may be a cache
+            if is_ours(thing):  # its other attributes are described by its spec, or are caches
                 state = {name: value for name, value in state.items() if callable(value) or name.startswith("_")}
                 state["spec"] = thing.extra_repr()
             hooks = [*thing._forward_pre_hooks.values(), *thing._forward_hooks.values()]

@@ -45,7 +45,7 @@ def from_program_file(path: Path, kind: Kind, name: str) -> Classifier:
     except InputError:
         raise
     except Exception as error:
-        # PyTorch saves what that function makes, but cannot load it.
+        # PyTorch can save the result of optimize_for_inference, but cannot load it.
         how = ", without torch.jit.optimize_for_inference if you used that" if kind == "TorchScript" else ""
         raise InputError(
             f"Cannot load the {kind} model {name} ({brief(error)}). Copy or export it again{how}."
