@@ -163,3 +163,14 @@ def test_a_name_under_an_unknown_key_may_be_a_label():
     assert bp.load_data([item] * 3).peek(1).labels is None
     with pytest.raises(bp.InputError, match=r"'species'.* may hold the labels"):
         bp.load_data([item | {"species": "yak"}] * 3).peek(1)
+
+
+def test_options_for_loaded_data_are_applied_once_or_refused(data, folder):
+    x, y = data
+    for form in ((x, y + 1), TensorDataset(x, y + 1)):
+        again = bp.load_data(bp.load_data(form, size=6, first_label=1), size=(6, 6), first_label=1)
+        assert torch.equal(again.all_labels(), y) and again[0][0].shape == (3, 6, 6)
+    for form in (folder, TensorDataset(x, y)):
+        for name in ("size", "first_label"):
+            with pytest.raises(bp.InputError, match=f"loaded already. Give {name}"):
+                bp.load_data(bp.load_data(form), **{name: 6})

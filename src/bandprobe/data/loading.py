@@ -61,9 +61,8 @@ def load_data(
     info = ModelInfo() if model is None else info_of(model)
     if canvas:
         check_workable(info.channels or 3, *canvas)
-    for name, value in recorded({"range": span, "label_column": column}).items():
-        if isinstance(data, Data) and data.options.get(name) != value:
-            raise InputError(f"The data is loaded already. Give {name} to the call that first loads it.")
+    if isinstance(data, Data):
+        _check_same_options(data, {"range": span, "label_column": column}, canvas, first_label)
     loaded = _open(data, ItemReader(Framing(info, canvas, span), first_label or 0, column), first_label, split)
     if column is not None and isinstance(loaded, ArrayData) and not isinstance(data, Data):
         raise NoColumnsError("A label column was named, but arrays have no columns. Leave out --label-column.")
@@ -72,14 +71,29 @@ def load_data(
     assert isinstance(loaded, IndexedData)
     if limit is not None and limit < len(loaded):
         loaded = loaded.subset(loaded.sample(limit, seed) if _sorted_by_class(loaded) else np.arange(limit))
+    shift = 0 if first_label is None else first_label - loaded.first_label
     if isinstance(loaded, FileData):
         loaded = loaded.surveyed()
-    elif isinstance(loaded, ArrayData) and (canvas or first_label):
-        loaded = loaded.adjusted(canvas, first_label or 0)
+    elif isinstance(loaded, ArrayData) and (canvas or shift):
+        loaded = loaded.adjusted(canvas, shift)
     loaded = copy.copy(loaded)
     given = {"size": size, "limit": limit, "seed": limit and seed, "first_label": first_label}
     loaded.options = {**loaded.options, **recorded(given | {"range": span, "label_column": column})}
     return loaded
+
+
+def _check_same_options(
+    data: Data, options: dict[str, Any], canvas: tuple[int, int] | None, first_label: int | None
+) -> None:
+    """Loaded data cannot be read in another way. Only arrays can still be resized and renumbered."""
+    changed = [name for name, value in recorded(options).items() if data.options.get(name) != value]
+    if isinstance(data, FileData | DatasetData):
+        if canvas and ("size" not in data.options or as_size(data.options["size"]) != canvas):
+            changed.append("size")
+        if first_label not in (None, data.first_label, data.options.get("first_label")):
+            changed.append("first_label")
+    if changed:
+        raise InputError(f"The data is loaded already. Give {changed[0]} to the call that first loads it.")
 
 
 def load_beside(data: Any, first: Data, model: Model | None, **options: Any) -> IndexedData:
