@@ -49,6 +49,23 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_to_sections_find_their_heading(page):
+    links = re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text())
+    assert [(path, name) for path, name in links if name not in anchors(page.parent / (path or page.name))] == []
+
+
+def test_the_reference_is_whole_and_up_to_date():
+    text = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))["reference"]()
+    assert [name for name in bp.__all__ if f"`bp.{name}`" not in text] == []
+    assert (ROOT / "docs" / "reference.md").read_text() == text, "Run python docs/make_reference.py"
+
+
 @pytest.fixture
 def no_downloads(monkeypatch):
     monkeypatch.setattr("bandprobe.data.paths._download", lambda *_: bp.load_data(patterns(20)))

@@ -81,21 +81,22 @@ class Result(Saveable):
 
     @functools.cached_property
     def record(self) -> Summary:
-        """The summary, with its types."""
+        """The same as `summary`, as an object with typed attributes."""
         return Summary(**self.summary)
 
     @property
     def clean_accuracy(self) -> float:
+        """The share of images that are right with no attack."""
         return self.record.clean_accuracy
 
     @property
     def robust_accuracy(self) -> float:
-        """Over all images: one that was already wrong is not robust."""
+        """The share of all images that are right under attack. One that was already wrong is not robust."""
         return self._at_budget().robust_accuracy
 
     @property
     def success_rate(self) -> float:
-        """Over the images that were right. In a targeted run, success is reaching the target."""
+        """Of the images that were right, the share that were fooled, or in a targeted run reached the target."""
         return self._at_budget().success_rate
 
     @property
@@ -140,7 +141,7 @@ class Result(Saveable):
 
     @property
     def adversarial(self) -> Tensor:
-        """NCHW, in input order. An image that was already wrong is left as it was."""
+        """The attacked images, NCHW and in input order. An image that was already wrong is left as it was."""
         return self.images.tensor()
 
     @property

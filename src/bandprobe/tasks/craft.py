@@ -37,8 +37,14 @@ def craft(
 
     Every step is run, so the images use their whole budget, and "auto" is the recipe for transfer. A list of models is
     attacked as one ensemble, each behind the defences. Without labels, the attack moves away from the model's own
-    predictions. With `out`, the images are also written there, as PNG files or with `jpeg` as JPEG files of that
-    quality, and what is returned is what the files hold. The rest is as in `evaluate`.
+    predictions.
+
+    The random draws depend on `seed` and on each image's content and position, so a loop over batches gets different
+    starts. For a loop, use `attacker`, which checks the model only once. Other arguments are as in `evaluate`.
+
+    Args:
+        out: also write the images to this folder, as PNG files, and return what the files hold.
+        jpeg: with `out`, write JPEG files of this quality instead.
     """
     if jpeg is not None and out is None:
         raise InputError("jpeg needs a folder to write to. Give out=DIR too, or craft through defense='jpeg'.")

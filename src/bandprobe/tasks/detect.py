@@ -45,7 +45,7 @@ def detect(
     overwrite: bool = False,
     workers: int | None = None,
 ) -> Detection:
-    """Calibrate a copy of a detector, and test it against noise, against `attacks`, and against one who knows it.
+    """Calibrate a copy of a detector, and test it against noise, `attacks`, and an attacker who knows it.
 
     Args:
         detector: a spec, a detector, or a function from images to a score for each, higher if more suspicious.

@@ -65,25 +65,28 @@ def evaluate(
             each image gets the worst case. In a transfer or grey-box run, "auto" is the recipe for transfer.
         defense: a spec, a defence or a function on images, or a list of them in the order in which they act.
         source: craft on this model, or on this list as one ensemble, and judge on `model` (transfer).
-        queries: the attacker sees only the model's scores, and may ask so many times about each image. A `source`
+        queries: the attacker sees only the model's scores, and may ask this many times about each image. A `source`
             then guides the queries.
         labels_only: with `queries`, the attacker is told only the top class.
         targets: a class per image, "data" or "random". Success then means reaching the target.
         reject: the output that means no answer. The attacker then wins only with a wrong answer that is accepted.
         surrogate: a differentiable twin of the model, to take gradients from too. `model` stays the judge.
         adaptive: False crafts on the bare model and judges the defended one (grey-box).
+        seed: decides the random numbers of attacks, targets and defences.
         batch_size: the most images in any one model call. The default suits the device.
+        device: where to run, such as "cpu" or "cuda:1". Left out, CUDA is used if it is there.
         classifier: the dotted path of the bare network inside a model that holds its own defence.
-        assume: overrides a probe: "random", "deterministic", "exact-gradients", "straight-through", "bypass" or
-            "no-gradients".
+        assume: what to take for granted about the model, in place of testing it: "random", "deterministic",
+            "exact-gradients", "straight-through", "bypass" or "no-gradients".
         keep_mode: run a model that is in training mode as it is, for Monte Carlo dropout.
         checks: False goes on even if the clean accuracy suggests that model and data do not match.
         out: write the results here as they come. The same call resumes; another needs `overwrite`.
         save_images: also write the adversarial images to `out` as PNG files, and score those.
         keep_images: False drops `Result.adversarial`, which saves its memory or temporary file.
+        overwrite: replace a different run that `out` holds.
         workers: how many processes share this machine's cores or GPUs.
         shard: how many images are attacked and stored together. The default is the same on every device.
-        title: of the report.
+        title: the heading of the report.
     """
     if save_images and out is None:
         raise InputError("save_images needs a folder to write to. Give out=DIR too.")
