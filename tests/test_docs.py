@@ -81,7 +81,7 @@ def test_the_commands_parse_and_their_specs_build(no_downloads):
         for kind in HOMES.keys() & options.keys():
             specs = [options[kind]] if isinstance(options[kind], str) else options[kind] or ()
             # Those that name the reader's own code or training folder cannot be built here.
-            ours = [spec for spec in specs if not is_reference(spec) and "runs/" not in spec]
+            ours = [spec for spec in specs if not is_reference(spec) and "runs/" not in spec and spec != "none"]
             built.update(kind for spec in ours if bp.build(spec, kind))
     assert built == HOMES.keys() - {"loss"}
 

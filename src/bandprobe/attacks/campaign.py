@@ -149,7 +149,7 @@ class Campaign:
             with self.charging(stage):
                 self._record(stage, rows, self.problem[rows].fork(stage), Found(point, self.found.margin[rows]), False)
 
-    def confirm(self, rows: Tensor | slice = slice(None)) -> None:
+    def confirm(self, rows: Tensor) -> None:
         """Measure a random model's best points afresh, and reopen the images that were only fooled by luck."""
         oracle = self.problem.oracle
         draws = CONFIRMING_DRAWS // (4 if oracle.averages else 1)

@@ -27,6 +27,7 @@ from bandprobe.core.findings import Finding
 NEAREST, OTHERS = 12, 6  # the sample: the survivors nearest to the boundary, and some from all over
 # Restarts that end this share of the clean margin apart mean that the gradient leads to poor local optima.
 ROUGH = 0.025
+SURE_SPREADS = 10
 MAX_EXACT = 5  # rounds of steps through the whole of a costly defence
 MAX_SWEEPS, MAX_EFFORT, BISECTIONS = 10, 16, 12
 # A last sweep that still broke this share of the images leaves the verdict inconclusive.
@@ -239,7 +240,10 @@ def persist(campaign: Campaign, views: Collection[Oracle]) -> None:
     if not campaign.problem.oracle.differentiable:
         campaign.attempt(BY_SCORES, Square(500), campaign.survivors(), draws=4)
         return
-    campaign.confirm()
+    # An average over many draws is steady, so a win by far needs no second look.
+    sure = (campaign.found.margin < -SURE_SPREADS * campaign.spread) & campaign.problem.oracle.averages
+    if not sure.all():
+        campaign.confirm((~sure).nonzero()[:, 0])
     fall, rows = 0.0, campaign.survivors()
     for draws in (4, 8, 16):
         rows, before = campaign.survivors(), campaign.expected_survivors()

@@ -31,19 +31,19 @@ PIXELCNN = "builtin:cifar10-pixelcnn"
 
 @register("defense")
 def resize_pad(draws: Count = 1, mirror: bool | None = None, seed: Seed | None = None) -> Defense:
-    """Random enlargement and padding (D2; Xie et al., 2018). Colour images are also mirrored at random."""
+    """Random enlargement and padding (Xie et al., 2018). Colour images are also mirrored at random."""
     return ResizePad(draws, mirror, seed)
 
 
 @register("defense")
 def warp(draws: Count = 1, seed: Seed | None = None) -> Defense:
-    """A small shear, shift, zoom and rotation (D3)."""
+    """A small shear, shift, zoom and rotation, from the NeurIPS 2017 competition."""
     return Warp(draws, seed)
 
 
 @register("defense")
 def median(size: Annotated[int, Field(ge=1, le=31)] = 2) -> Defense:
-    """A median filter (D4)."""
+    """A median filter, by default that of the NeurIPS 2017 competition."""
     return Median(size)
 
 
@@ -67,7 +67,7 @@ def lowpass(n: Count | None = None) -> Defense:
 
 @register("defense")
 def denoiser(weights: str | Path = "builtin:cifar10-denoiser", any_size: bool = False) -> Defense:
-    """The guided denoiser (D1; Liao et al., 2018)."""
+    """The guided denoiser (Liao et al., 2018)."""
     return Denoiser(weights, any_size)
 
 

@@ -21,7 +21,7 @@ _TO_RGB = _TO_YCBCR.inverse()
 
 
 class Median(Preprocessor):
-    """An even window pads with mid-grey and takes the lower middle value, as D4 does. An odd one repeats the edge."""
+    """An even window pads with mid-grey and takes the lower middle value. An odd one repeats the edge."""
 
     def __init__(self, size: int) -> None:
         super().__init__()

@@ -4,18 +4,15 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from bandprobe.core.errors import InputError
-from bandprobe.core.files import write_arrays, write_json, write_table
 from bandprobe.core.findings import Finding
-from bandprobe.core.folders import Folder
 from bandprobe.engine.shard import Columns, Shard
-from bandprobe.report.wording import Rows, percent, span
+from bandprobe.report.wording import Rows, counted, percent, span
 from bandprobe.results.figures import common, distinct, findings_of, rate_of, short
-from bandprobe.results.stored import Saveable, write_report
+from bandprobe.results.stored import Saveable
 
 SCOPE = (
     "The proof is about the smoothed model, which answers by majority under Gaussian noise of sigma {sigma:g}, and "
@@ -69,12 +66,6 @@ class Certificates(Saveable):
             rows.append((f"L2 radius {each['radius']:g}", text + attacked))
         return [*rows, ("Votes per image", f"{self.summary['votes_per_image']:,.0f}")]
 
-    def write(self, folder: Folder) -> None:
-        write_table(folder.new("per_image.csv"), self.per_image())
-        write_arrays(folder.new("rows.npz"), self.columns)
-        write_json(folder.new("summary.json"), self.summary)
-        write_report(folder)
-
 
 def summarise_certificates(whole: Shard, described: dict[str, Any], reach: float) -> dict[str, Any]:
     """`described` holds the run's settings and command. `reach` is the radius that unanimous votes would prove."""
@@ -114,6 +105,6 @@ def _sentence(summary: dict[str, Any]) -> str:
     attacked = f", and at most {percent(each['attacked']['accuracy'])}, attacked" if each["attacked"] else ""
     return (
         f"{'Inconclusive: see the notes. ' * summary['inconclusive']}Within an L2 radius of {each['radius']:g}, "
-        f"{figure} on {images:,} image{'s' * (images != 1)} is at least {percent(each['proven']['accuracy'])}, "
+        f"{figure} on {counted(images, 'image')} is at least {percent(each['proven']['accuracy'])}, "
         f"proven{attacked}. {summary['scope']}"
     )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bandprobe.core.errors import InputError, printable, quoted
-from bandprobe.core.files import write_arrays, write_json, write_table
+from bandprobe.core.files import write_table
 from bandprobe.core.findings import Finding
 from bandprobe.core.folders import Folder
 from bandprobe.core.statistics import LEVEL, holm, images_needed, mean_method, mean_test, paired_interval, paired_test
@@ -17,7 +17,7 @@ from bandprobe.report.comparison_tables import points, points_span, short_condit
 from bandprobe.report.wording import Rows, counted, listing, p_value, percent
 from bandprobe.results.figures import common, short
 from bandprobe.results.measures import Measure, Scores, Side
-from bandprobe.results.stored import Saveable, write_report
+from bandprobe.results.stored import Saveable
 
 SMALLEST_OF_INTEREST = 0.01  # the images needed are worked out for no smaller difference, as they grow with its square
 SHOWN_IMAGES, PRINTED_CLASSES = 12, 3
@@ -116,11 +116,8 @@ class Comparison(Saveable):
         return self.folders
 
     def write(self, folder: Folder) -> None:
-        write_table(folder.new("per_image.csv"), self.per_image())
         write_table(folder.new("classes.csv"), {key: [row[key] for row in self.classes] for key in self.classes[0]})
-        write_arrays(folder.new("rows.npz"), self.columns)
-        write_json(folder.new("summary.json"), self.summary)
-        write_report(folder)
+        super().write(folder)
 
 
 def _gated(summary: dict[str, Any]) -> list[dict[str, Any]]:

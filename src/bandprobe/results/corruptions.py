@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from bandprobe.core.files import write_arrays, write_json, write_table
+from bandprobe.core.files import write_arrays
 from bandprobe.core.folders import Folder
 from bandprobe.corruption.suite import CORRUPTIONS
 from bandprobe.engine.shard import Columns, Shard
 from bandprobe.report.wording import Rows, counted, percent, span
 from bandprobe.results.figures import common, distinct, findings_of, rate_of, short
-from bandprobe.results.stored import Saveable, write_report
+from bandprobe.results.stored import Saveable
 
 FEWEST_RANKED = 5  # corruptions, below which a rank correlation says nothing
 
@@ -65,11 +65,8 @@ class Corruptions(Saveable):
         return rows
 
     def write(self, folder: Folder) -> None:
-        write_table(folder.new("per_image.csv"), self.per_image())
-        write_arrays(folder.new("rows.npz"), self.columns)
         write_arrays(folder.new("gallery.npz"), self.gallery)
-        write_json(folder.new("summary.json"), self.summary)
-        write_report(folder)
+        super().write(folder)
 
 
 def summarise_corruptions(whole: Shard, described: dict[str, Any]) -> dict[str, Any]:

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from bandprobe.core.files import write_arrays, write_atomically, write_json, write_table
+from bandprobe.core.files import write_atomically
 from bandprobe.core.folders import Folder
 from bandprobe.core.statistics import wilson_interval
 from bandprobe.defenses.detectors import FILE, Detector, load_detector
 from bandprobe.engine.shard import Columns, Shard
 from bandprobe.report.wording import Rows, percent, span
 from bandprobe.results.figures import common
-from bandprobe.results.stored import Saveable, write_report
+from bandprobe.results.stored import Saveable
 from bandprobe.threat.threat import Threat
 
 _PARTS = ("mixing", "input_transfer", "perturbation_shrinkage")
@@ -52,14 +52,11 @@ class Detection(Saveable):
         return [self.source] if isinstance(self.source, Path) else self.source.files
 
     def write(self, folder: Folder) -> None:
-        write_table(folder.new("per_image.csv"), {name: values.tolist() for name, values in self.columns.items()})
-        write_arrays(folder.new("rows.npz"), self.columns)
         if isinstance(self.source, Path):
             write_atomically(folder.new(FILE), (self.source / FILE).read_bytes())
         else:
             self.source.save(folder.new(FILE))
-        write_json(folder.new("summary.json"), self.summary)
-        write_report(folder)
+        super().write(folder)
 
 
 def summarise_detection(whole: Shard, threat: Threat, threshold: float, described: dict[str, Any]) -> dict[str, Any]:

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from bandprobe.core.errors import InputError
-from bandprobe.core.files import write_arrays, write_json, write_table
+from bandprobe.core.files import write_arrays, write_table
 from bandprobe.core.folders import Folder
 from bandprobe.core.specs import show_pixels
 from bandprobe.engine.shard import Columns
 from bandprobe.report.wording import Rows
 from bandprobe.results.distances import accuracy_at
 from bandprobe.results.figures import image_rows, short
-from bandprobe.results.stored import Saveable, write_report
+from bandprobe.results.stored import Saveable
 from bandprobe.results.summary import Summary
 from bandprobe.threat.threat import Threat
 
@@ -174,10 +174,7 @@ class Result(Saveable):
         return self.record.figures()
 
     def write(self, folder: Folder) -> None:
-        write_table(folder.new("per_image.csv"), self.per_image())
         if self.record.weak_spots:
             write_table(folder.new("per_class.csv"), self.per_class())
-        write_arrays(folder.new("rows.npz"), self.columns)
         write_arrays(folder.new("gallery.npz"), self.gallery)
-        write_json(folder.new("summary.json"), self.summary)
-        write_report(folder)
+        super().write(folder)

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from bandprobe.core.errors import InputError, brief, printable, quoted
-from bandprobe.core.files import PathLike, read_arrays, read_json
+from bandprobe.core.files import PathLike, read_arrays, read_json, write_arrays, write_json, write_table
 from bandprobe.core.findings import Finding
 from bandprobe.core.fingerprints import fingerprint
 from bandprobe.core.folders import Folder, claimed_folder, identity_in
@@ -74,8 +74,16 @@ class Saveable:
     def inputs(self) -> Sequence[Path]:
         return ()
 
+    def per_image(self) -> dict[str, list[Any]]:
+        """The columns of per_image.csv, ready for `pandas.DataFrame`."""
+        return {name: values.tolist() for name, values in self.columns.items()}
+
     def write(self, folder: Folder) -> None:
-        raise NotImplementedError
+        """A result with further files writes those first, since the summary says that the folder is whole."""
+        write_table(folder.new("per_image.csv"), self.per_image())
+        write_arrays(folder.new("rows.npz"), self.columns)
+        write_json(folder.new("summary.json"), self.summary)
+        write_report(folder)
 
     def figures(self) -> Rows:
         raise NotImplementedError

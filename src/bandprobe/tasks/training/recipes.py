@@ -252,7 +252,7 @@ def interpolated(alpha: Positive = 1.0, width: Width = 48, depth: Depth = 1) -> 
 
 
 @register("recipe")
-def pixelcnn(width: Width = 64, depth: Width = 4, components: Width = 5) -> Recipe:
+def pixelcnn(width: Width = 64, depth: Depth = 4, components: Width = 5) -> Recipe:
     """The density model of PixelDefend. It needs no labels."""
     return Density(width, depth, components)
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from bandprobe.attacks.own import as_attack
+from bandprobe.core.batching import BatchLimit
 from bandprobe.core.devices import CPU
 from bandprobe.core.errors import InputError, quoted
 from bandprobe.core.files import FORMAT, PathLike, user_path, write_arrays, write_json
@@ -98,6 +99,8 @@ def train(
     for name, value in (("epochs", epochs), ("batch_size", batch_size), ("rate", rate)):
         if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
             raise InputError(f"{name} is {quoted(value)}. Give a number above 0.")
+    if batch_size is not None:
+        BatchLimit(batch_size)  # which refuses a fraction
     if isinstance(fourier_noise, bool) or not isinstance(fourier_noise, int | float) or not 0 <= fourier_noise <= 1:
         raise InputError(f"fourier_noise is {quoted(fourier_noise)}. Give pixel units from 0 to 1, such as 0.1.")
     if any(each is not None and getattr(each, "eps", None) is None for each in (threat, test_threat)):
