@@ -8,6 +8,8 @@ from torch import Tensor
 
 # Torch's convolutions use AVX-512 on any CPU that has it. On AMD's, its matrix products run at half their rate.
 CONVOLUTIONS_LEAD = torch.backends.cpu.get_cpu_capability() == "AVX512"
+# It changes nothing in a 1 x 1 kernel, but without it torch falls back on a matrix product when it has one thread.
+DILATION = 2
 _LARGE = 64 * 128  # entries of a matrix. With fewer, setting up a convolution costs more than it saves.
 
 
@@ -15,14 +17,15 @@ def left(matrix: Tensor, x: Tensor) -> Tensor:
     """`matrix @ x`."""
     if not _as_convolution(matrix):
         return matrix @ x
-    return F.conv1d(x.reshape(-1, *x.shape[-2:]), matrix[:, :, None]).reshape(*x.shape[:-2], len(matrix), -1)
+    product = F.conv1d(x.reshape(-1, *x.shape[-2:]), matrix[:, :, None], dilation=DILATION)
+    return product.reshape(*x.shape[:-2], len(matrix), -1)
 
 
 def right(x: Tensor, matrix: Tensor) -> Tensor:
     """`x @ matrix`."""
     if not _as_convolution(matrix):
         return x @ matrix
-    return over_last_axis(lambda pixels: F.conv2d(pixels, matrix.T[:, :, None, None]), x)
+    return over_last_axis(lambda pixels: F.conv2d(pixels, matrix.T[:, :, None, None], dilation=DILATION), x)
 
 
 def over_last_axis(convolution: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

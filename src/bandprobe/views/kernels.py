@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bandprobe.core.products import CONVOLUTIONS_LEAD, over_last_axis
+from bandprobe.core.products import CONVOLUTIONS_LEAD, DILATION, over_last_axis
 
 # Winograd's F(4 x 4, 3 x 3) with the points 0, ±1, ±2 and infinity (Lavin and Gray, 2016).
 _INPUT = [
@@ -153,7 +153,7 @@ class Pointwise(StandIn):
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__(layer)
-        self.convolution = nn.Conv2d(layer.in_features, layer.out_features, 1, device="meta")
+        self.convolution = nn.Conv2d(layer.in_features, layer.out_features, 1, dilation=DILATION, device="meta")
         taps = layer.weight[:, None, None].permute(0, 3, 1, 2)
         self.convolution.weight, self.convolution.bias = nn.Parameter(taps, requires_grad=False), layer.bias
 
