@@ -13,14 +13,13 @@ import torch
 from timing import best_seconds, hardware, named_model, reference_models, seconds
 
 import bandprobe as bp
-from bandprobe.core import products
 from bandprobe.core.devices import cpu_has_bfloat16
 from bandprobe.engine import session
-from bandprobe.views import bfloat16, fast, kernels
+from bandprobe.views import bfloat16, kernels
 
 
-def crafting(model, count, side, steps, band=None):
-    x, threat = torch.rand(count, 3, side, side), bp.Threat(8 / 255, band=band)
+def crafting(model, count, side, steps):
+    x, threat = torch.rand(count, 3, side, side), bp.Threat(8 / 255)
     y = torch.zeros(count, dtype=torch.long)
     return functools.partial(bp.craft, model, (x, y), threat, attack=f"mim({steps})", device="cpu")
 
@@ -39,17 +38,13 @@ def main():
         "MIM, ResNet-18": crafting(resnet, 10, 224, 10),
         "MIM, the CNN": crafting(named_model("builtin:cifar10-pgd"), 512, 32, 10),
         "MIM, ViT-S": crafting(timm.create_model("vit_small_patch16_224").eval(), 4, 224, 3),
-        "MIM in a band, ResNet-18": crafting(resnet, 4, 299, 5, "random(96)"),
         "auto, ResNet-20": functools.partial(bp.evaluate, *robust, device="cpu"),
     }
-    wide, convolutions = products.CONVOLUTIONS_LEAD, list(jobs)[:2]
+    wide, convolutions = kernels.CONVOLUTIONS_LEAD, list(jobs)[:2]
     # Each part: what turns it off, and the jobs that use it on this CPU.
     parts = {
         "Stem": ((kernels, "Stem", unchanged), convolutions),
-        "Winograd": ((kernels, "Winograd", unchanged), convolutions[:1] * (not wide)),
         "Pointwise": ((kernels, "Pointwise", unchanged), ["MIM, ViT-S"] * wide),
-        "CoarseBackward": ((fast, "CoarseBackward", unchanged), convolutions * cpu_has_bfloat16()),
-        "Products as convolutions": ((products, "CONVOLUTIONS_LEAD", False), ["MIM in a band, ResNet-18"] * wide),
         "The search in bfloat16": ((bfloat16, "cpu_has_bfloat16", bool), ["auto, ResNet-20"] * cpu_has_bfloat16()),
     }
     print(f"{hardware()}\n\n| Part | Job | Gain |\n|---|---|---|")

@@ -33,6 +33,13 @@ def test_only_the_search_runs_in_half_precision(device, monkeypatch):
     assert torch.equal(halved.robust, bp.evaluate(net, patterns(48), THREAT, device="cpu").robust)
 
 
+def test_a_defence_that_takes_gradients_gets_them_in_full_precision(device):
+    seen = set()
+    watched = Wrapped(trained_net(), after=lambda z: seen.add(z.dtype) or z).eval()
+    bp.craft(watched, patterns(8), THREAT, attack="pgd(2)", defense="post_average(approx, 2)", device=device)
+    assert seen == {torch.float32}
+
+
 @pytest.mark.parametrize("scale", [1e-9, 1e6], ids=["underflow", "overflow"])
 def test_a_model_that_half_precision_breaks_keeps_full_precision(device, scale):
     net = trained_net()

@@ -1,5 +1,4 @@
 import json
-from unittest import mock
 
 import pytest
 import timm
@@ -10,9 +9,9 @@ from transformers import ViTConfig, ViTForImageClassification
 
 import bandprobe as bp
 from bandprobe.models.adapter import Adapter
-from bandprobe.views import accelerated, bfloat16, kernels
+from bandprobe.views import bfloat16, kernels
 from bandprobe.views.fast import fast_copy
-from bandprobe.views.kernels import CoarseBackward, Pointwise, Stem, Winograd
+from bandprobe.views.kernels import Pointwise, Stem
 from bandprobe.views.ordinary import ordinary_bytes
 
 
@@ -26,13 +25,6 @@ def value_and_gradient(function, x):
 def assert_same(first, second, x, tolerance=2e-3):
     for a, b in zip(value_and_gradient(first, x), value_and_gradient(second, x), strict=True):
         assert a.shape == b.shape and (a - b).norm() <= tolerance * a.norm()
-
-
-@pytest.mark.parametrize("size", [(7, 7), (8, 12), (13, 5), (1, 1)])
-@pytest.mark.parametrize("bias", [False, True])
-def test_winograd_equals_the_convolution(size, bias):
-    layer = nn.Conv2d(5, 7, 3, padding=1, bias=bias).requires_grad_(False)
-    assert_same(layer, nn.Sequential(Winograd(layer), nn.Identity()), torch.randn(2, 5, *size, generator=generator()))
 
 
 @pytest.mark.parametrize(
@@ -51,14 +43,6 @@ def test_a_pointwise_convolution_equals_the_linear_layer(shape, bias):
     assert_same(layer, Pointwise(layer), torch.randn(shape, generator=generator()), 1e-6)
 
 
-@pytest.mark.parametrize(("kernel", "stride", "padding"), [(3, 1, 1), (3, 2, 1), (1, 2, 0), ((5, 2), (3, 2), (0, 1))])
-@pytest.mark.parametrize("size", [(8, 8), (9, 13)])
-def test_a_coarse_backward_pass_is_near_and_its_forward_pass_exact(kernel, stride, padding, size):
-    layer, x = nn.Conv2d(5, 7, kernel, stride, padding), torch.randn(2, 5, *size, generator=generator())
-    assert torch.equal(CoarseBackward(layer)(x), layer(x))
-    assert_same(layer, CoarseBackward(layer), x, 1e-2)
-
-
 @pytest.mark.parametrize("lead", [False, True])
 def test_a_transformer_that_reads_its_layers_weights_is_copied_too(lead, monkeypatch):
     monkeypatch.setattr(kernels, "CONVOLUTIONS_LEAD", lead)
@@ -70,27 +54,14 @@ def test_a_transformer_that_reads_its_layers_weights_is_copied_too(lead, monkeyp
     assert_same(model, fast, x)
 
 
-@pytest.mark.parametrize(
-    ("pixels", "defense", "coarse"),
-    [(0, None, True), (0, "median", True), (10**6, None, False), (0, "post_average(approx, 2)", False)],
-)
-def test_only_large_jobs_whose_defences_need_no_gradient_get_a_coarse_one(pixels, defense, coarse, monkeypatch):
-    monkeypatch.setattr(accelerated, "cpu_has_bfloat16", lambda: True)
-    monkeypatch.setattr(accelerated, "COARSE_PIXELS", pixels)
-    x = torch.rand(6, 3, 32, 32, generator=generator())
-    with mock.patch.object(CoarseBackward, "forward", autospec=True, side_effect=CoarseBackward.forward) as calls:
-        bp.craft("builtin:cifar10-pgd", x, bp.Threat(8 / 255), attack="mim", defense=defense, device="cpu")
-    assert calls.called == coarse
-
-
-def test_a_gradient_that_bfloat16_would_spoil_stays_exact(monkeypatch):
-    monkeypatch.setattr(accelerated, "cpu_has_bfloat16", lambda: True)
+def test_a_model_that_bfloat16_would_spoil_stays_exact(monkeypatch):
+    monkeypatch.setattr(bfloat16, "cpu_has_bfloat16", lambda: True)
     model = with_statistics(nn.Sequential(nn.Conv2d(16, 32, 1), nn.Conv2d(32, 16, 1), nn.Flatten(), nn.Linear(64, 3)))
     exact, x = Adapter(model.requires_grad_(False)), torch.rand(2, 16, 2, 2, generator=generator())
-    assert accelerated.accelerated(exact, x, accelerated.COARSE_PIXELS)[0] is not exact
+    assert bfloat16.in_bfloat16(exact, x)
     # The two halves of the hidden layer now nearly cancel.
     model[0].weight[16:], model[1].weight[:, 16:] = model[0].weight[:16], -1.001 * model[1].weight[:, :16]
-    assert accelerated.accelerated(exact, x, accelerated.COARSE_PIXELS)[0] is exact
+    assert bfloat16.in_bfloat16(exact, x) is None
 
 
 def with_statistics(model):

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from helpers import generator, linear_problem, patterns
 
 import bandprobe as bp
-from bandprobe.core import products
 from bandprobe.threat.dct import dct, idct
 
 SHAPES = [(1, 32, 32), (3, 9, 14), (4, 13, 7)]
@@ -122,10 +121,8 @@ def test_bad_threats(options, message):
         bp.Threat(**options)
 
 
-@pytest.mark.parametrize("lead", [False, True])
 @pytest.mark.parametrize("band", ["low(70)", "high(20)", "high(100)", "mid(60)", "random(30)"])
-def test_large_images_are_filtered_as_by_scipy(band, lead, monkeypatch):
-    monkeypatch.setattr(products, "CONVOLUTIONS_LEAD", lead)
+def test_large_images_are_filtered_as_by_scipy(band):
     x, band = torch.randn(2, 3, 130, 150, generator=generator()), bp.build(band)
     np.testing.assert_allclose(scipy_dct(band(x)), scipy_dct(x) * band.mask(130, 150).numpy(), atol=1e-4)
     np.testing.assert_allclose(scipy_dct(band(x[0, :1])), scipy_dct(band(x))[0, :1], atol=1e-4)

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from bandprobe.attacks.loop import Gradient
 from bandprobe.attacks.problem import Probe, Transform, Walk
-from bandprobe.core.products import left, right
 from bandprobe.core.randomness import Draws
 from bandprobe.core.rows import choose, per_row, row_norm, straight_through
 from bandprobe.threat.dct import dct, idct
@@ -91,7 +90,7 @@ class Smoothing:
         down, across = (
             _blur(side, self.size, probe.gradient.dtype, probe.gradient.device) for side in walk.point.shape[2:]
         )
-        smooth = left(down.T, right(probe.gradient, across))
+        smooth = down.T @ (probe.gradient @ across)
         return probe._replace(gradient=band.inside(smooth) if band else smooth)
 
 

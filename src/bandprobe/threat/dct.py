@@ -6,8 +6,6 @@ import math
 import torch
 from torch import Tensor
 
-from bandprobe.core.products import left, right
-
 
 @functools.lru_cache(maxsize=16)
 def basis(size: int) -> Tensor:
@@ -20,9 +18,9 @@ def basis(size: int) -> Tensor:
 
 
 def dct(x: Tensor) -> Tensor:
-    return right(left(basis(x.shape[-2]).to(x), x), basis(x.shape[-1]).to(x).T)
+    return basis(x.shape[-2]).to(x) @ x @ basis(x.shape[-1]).to(x).T
 
 
 def idct(coefficients: Tensor) -> Tensor:
     height, width = coefficients.shape[-2:]
-    return right(left(basis(height).to(coefficients).T, coefficients), basis(width).to(coefficients))
+    return basis(height).to(coefficients).T @ coefficients @ basis(width).to(coefficients)

@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bandprobe.core.products import left, right
 from bandprobe.threat.dct import basis
 
 
@@ -19,8 +18,8 @@ class SeparableFilter:
         # Shrinking the narrower side first makes the later products small.
         rows, columns = self.rows, self.columns
         if len(rows) < len(columns):
-            return left(rows.T, right(self._weighted(right(left(rows, x), columns.T)), columns))
-        return right(left(rows.T, self._weighted(left(rows, right(x, columns.T)))), columns)
+            return rows.T @ (self._weighted(rows @ x @ columns.T) @ columns)
+        return rows.T @ self._weighted(rows @ (x @ columns.T)) @ columns
 
     def _weighted(self, coefficients: Tensor) -> Tensor:
         return coefficients if self.gain is None else coefficients * self.gain

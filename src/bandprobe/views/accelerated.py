@@ -1,4 +1,4 @@
-"""Lower precision and compilation for the gradient passes of an attacker's copy."""
+"""Lower precision and compilation for the gradient passes of an attacker's copy on a GPU."""
 
 import functools
 from collections.abc import Callable
@@ -7,17 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from bandprobe.core.batching import is_out_of_memory
-from bandprobe.core.devices import cpu_has_bfloat16
 from bandprobe.core.randomness import seed_globals
 from bandprobe.models.adapter import Adapter
 from bandprobe.models.classifier import Model, scores_in
-from bandprobe.views.fast import coarse_copy
 
 DEVICES = ("cuda",)
 # Compiling takes about as long as passes over this many pixels, so a smaller job is better off without.
 COMPILE_PIXELS = 400_000 * 224**2
-# A job with fewer passes, or on a CPU fewer pixels in them, would spend on the check what lower precision saves it.
-FEWEST_PASSES, COARSE_PIXELS = 100, 200 * 224**2
+FEWEST_PASSES = 100  # a job with fewer would spend on the check what half precision saves it
 MAX_ERROR, MIN_COSINE = 0.005, 0.98  # in shares of the logits' spread, and between gradients
 
 
@@ -65,12 +62,8 @@ def agreeing(
 def _forms(exact: Adapter, device: torch.device, pixels: int) -> list[Callable[[], Model]]:
     if exact.like is None or exact.like.dtype != torch.float32 or not isinstance(exact.model, nn.Module):
         return []
-    if device.type in DEVICES:
-        choices = [(True, True), (False, True)] * (pixels >= COMPILE_PIXELS) + [(True, False)]
-        return [functools.partial(Accelerated, exact.model, *choice) for choice in choices]
-    if device.type == "cpu" and pixels >= COARSE_PIXELS and cpu_has_bfloat16():
-        return [functools.partial(coarse_copy, exact.model)]
-    return []
+    choices = [(True, True), (False, True)] * (pixels >= COMPILE_PIXELS) + [(True, False)]
+    return [functools.partial(Accelerated, exact.model, *choice) for choice in choices if device.type in DEVICES]
 
 
 def _logits_and_gradient(adapter: Adapter, probe: Tensor) -> tuple[Tensor, Tensor]:

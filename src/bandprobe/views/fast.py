@@ -11,12 +11,11 @@ from bandprobe.core.randomness import seed_globals
 from bandprobe.models.adapter import Adapter
 from bandprobe.models.classifier import Model
 from bandprobe.models.copying import mirrored
-from bandprobe.views.kernels import CoarseBackward, faster_layer, is_dense
+from bandprobe.views.kernels import faster_layer
 
 TOLERANCE = 1e-3
 # Making the copy takes a few passes and some milliseconds, which fewer passes, or pixels in them, cannot repay.
 FEWEST_PASSES, FEWEST_PIXELS = 12, 300 * 32**2
-COARSE_CHANNELS = 16  # with fewer, converting the gradient costs what the products save
 
 
 def fast_copy(
@@ -97,14 +96,6 @@ class Rewrite:
                 replacements.update({first: nn.Identity(), second: nn.Sequential(second, nn.ReLU())})
         faster = {layers[place]: faster_layer(layers[place], shape) for place, shape in self.shapes.items()}
         return _with_replacements(model, faster | replacements)
-
-
-def coarse_copy(model: nn.Module) -> nn.Module:
-    """The same model on the same weights, with the backward pass of its convolutions in bfloat16."""
-    model = mirrored(model)
-    layers = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d) and _is_plain(layer)]
-    worthwhile = (layer for layer in layers if is_dense(layer) and min(layer.weight.shape[:2]) >= COARSE_CHANNELS)
-    return _with_replacements(model, {layer: CoarseBackward(layer) for layer in worthwhile})
 
 
 def _with_replacements(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> nn.Module:
