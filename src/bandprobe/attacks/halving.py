@@ -31,8 +31,8 @@ class Round:
 
 
 HALVING = (
-    Round(2, 0.8, 0.35, coarse=True), Round(5, 0.7, 0.15, coarse=True), Round(15, 1.2, 0.03, noise=1.5, coarse=True),
-    Round(32, 1.5, 0.01, noise=1.5, coarse=True), Round(8, 0.15),
+    Round(2, 0.8, 0.35, coarse=True), Round(5, 0.7, 0.15, coarse=True), Round(15, 1.2, 0.04, noise=1.5, coarse=True),
+    Round(32, 1.5, 0.01, noise=1.5, coarse=True), Round(16, 0.3),
 )  # fmt: skip
 EARLY = 2  # of those rounds, which show what a search yields
 # Made-up and noisy gradients get there more slowly, so their rounds are longer, use momentum, and drop less.

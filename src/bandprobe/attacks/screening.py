@@ -91,10 +91,11 @@ class Screen:
         if not len(seen := yields[self.known.any(1)]):
             return False
         # One image may be odd. Two say something about the model.
-        common = SAFETY * float(seen.topk(min(2, len(seen))).values[-1])
-        self.reach = self.reach.maximum(SAFETY * yields).clamp_min(common)
+        common = float(seen.topk(min(2, len(seen))).values[-1])
+        # The less linear a model is, the further its rare pairs outdo the others.
+        self.reach = self.reach.maximum(SAFETY * yields).clamp_min(common * max(SAFETY, common))
         self.reach[self.reach >= HOPELESS] = torch.inf
-        campaign.nearly_linear = common < 2 and float(seen.median()) > 0.4
+        campaign.nearly_linear = common < 1.75 and float(seen.median()) > 0.4
         return bool(self._wanted().any())
 
     def _wanted(self) -> Tensor:
