@@ -1,4 +1,4 @@
-"""The inference-time defences on CIFAR-10 at L-inf 8/255: what they detect, and what they cost."""
+"""The inference-time defences on CIFAR-10 at L-inf 8/255: what they detect and withstand, and what they cost."""
 
 import argparse
 import functools
@@ -17,6 +17,23 @@ def detection(test, pool):
     for model, detector in DETECTORS:
         found = bp.detect(f"builtin:cifar10-{model}", test, detector.replace("POOL", pool), THREAT, limit=100)
         print(f"\n{model}, {detector}\n{found}", flush=True)
+
+
+def strength(test, pool):
+    """Against the papers' attacks on the bare model."""
+    images = bp.load_data(test).peek(1000)
+    mixing = [f"mixup_inference(ol, {pool}, lam={lam})" for lam in (0.5, 0.55)]
+    for model, attack, defenses in (
+        ("builtin:cifar10-standard", "bim(step_size=1/255)", ["pixeldefend", WIDE]),
+        ("builtin:cifar10-mixup-fgsm", "pgd(10, step_size=2/255)", mixing),
+    ):
+        attacked = bp.craft(model, (images.images, images.labels), THREAT, attack=attack)
+        for chain in ([], *([each] for each in defenses)):
+            with torch.no_grad():
+                guarded = bp.defend(model, *chain, seed=0)
+                answers = (torch.cat([guarded(part) for part in x.split(250)]) for x in (images.images, attacked))
+                clean, left = ((each.argmax(1) == images.labels).float().mean() for each in answers)
+            print(f"{model} {chain}: {clean:.1%} clean, {left:.1%} under {attack}", flush=True)
 
 
 def costs(test, pool):
@@ -40,7 +57,7 @@ def costs(test, pool):
 
 
 def main():
-    parts = {"detection": detection, "costs": costs}
+    parts = {"detection": detection, "strength": strength, "costs": costs}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--pool", default="cifar10:train", help="CIFAR-10's training split, in any form of --data")
