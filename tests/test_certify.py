@@ -57,10 +57,10 @@ def test_both_sides_enclose_the_closed_form_tightly():
     assert (result.radius <= truth).all() and result.summary["votes_per_image"] < 5000
     for place, radius in enumerate(radii):
         assert result.columns["proven"][truth > radius + 0.15 * sigma, place].all()
-        assert not result.columns["unbroken"][truth < radius - 0.3 * sigma, place].any()
-        assert result.columns["unbroken"][truth > radius + 0.3 * sigma, place].all()
+        assert not result.columns["unbroken"][truth < radius - 0.4 * sigma, place].any()
+        assert result.columns["unbroken"][truth > radius, place].all()
         lower, upper = result.bounds_at(radius)
-        assert result.accuracy_at(radius) == lower <= float((truth > radius).double().mean()) <= upper + 0.051
+        assert result.accuracy_at(radius) == lower <= float((truth > radius).double().mean()) <= upper + 1e-6
 
 
 def test_auto_breaks_no_proven_image_and_breaks_others():
@@ -69,6 +69,30 @@ def test_auto_breaks_no_proven_image_and_breaks_others():
     attacked = bp.evaluate(net, data, bp.Threat(0.5, "l2"), defense="smoothing(0.25)", reject=4)
     assert 4 < proven.sum() < 20 and (attacked.columns["accepted_wrong"][proven] == 0).all()
     assert attacked.columns["accepted_wrong"][~proven].sum() >= 2 and not attacked.inconclusive
+
+
+def test_a_narrow_majority_is_not_broken_by_chance():
+    model, data = at_distances([1.04 * SIGMA] * 30)
+    assert bp.certify(model, data, SIGMA, SIGMA, draws=500).bounds_at(SIGMA) == (0, 1)
+
+
+def test_a_model_that_reads_its_batch_is_refused_unless_it_gets_one_image():
+    def centred(x):
+        level = x.mean((1, 2, 3))
+        return torch.stack([level.mean() - level, level - level.mean()], 1)
+
+    y = torch.arange(4) % 2
+    data = torch.rand(4, 3, 8, 8, generator=generator()) / 2 + 0.3 * y.view(-1, 1, 1, 1), y
+    with pytest.raises(bp.InputError, match="others in its batch"):
+        bp.certify(centred, data, 0.25, draws=100, attack=None)
+    assert not bp.certify(centred, data, 0.25, draws=100, attack=None, batch_size=1).radius[y == 1].any()
+
+
+def test_a_study_sets_an_abstaining_defence_beside_none(net, tmp_path):
+    study = {"data": patterns(8), "eps": 0.05, "names": {"net": net}, "models": "net", "attacks": "pgd(3)"}
+    cells = bp.run(study | {"defenses": ["none", "smoothing(0.1, draws=12)"], "reject": 4}, tmp_path).cells()
+    plain = bp.evaluate(net, patterns(8), bp.Threat(0.05), attack="pgd(3)")
+    assert len(cells) == 2 and cells["robust_accuracy"][0] == plain.robust_accuracy
 
 
 def test_a_wrong_label_is_never_proven_and_no_label_is_needed():
@@ -136,8 +160,8 @@ def test_the_command_resumes_reloads_and_refuses_another_proof(cli, npz, tmp_pat
         ({"sigma": float("nan")}, "sigma is nan"),
         ({"alpha": 0.95}, "below 0.5"),
         ({"draws": 0.5}, "whole number"),
-        ({"radii": []}, "no radius"),
-        ({"radii": [-1]}, "eps"),
+        ({"radii": []}, "radii are"),
+        ({"radii": [-1]}, "radii are"),
         ({"defense": "smoothing(0.5)"}, "adds the smoothing itself"),
     ],
 )

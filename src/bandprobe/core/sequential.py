@@ -34,6 +34,10 @@ class SequentialTest:
     def lower_bound(self, hits: np.ndarray, count: int) -> np.ndarray:
         return _lower(hits, count, self.looks[count])
 
+    def outnumbers(self, hits: np.ndarray, others: np.ndarray, count: int) -> np.ndarray:
+        """Whether the first of two outcomes is shown to be the likelier."""
+        return _lower(hits, hits + others, self.looks[count]) > 0.5
+
     def best_hope(self, hits: np.ndarray, count: int) -> np.ndarray:
         """The bound at the last look, if the remaining draws go as well as these leave plausible.
 
@@ -43,7 +47,7 @@ class SequentialTest:
         return self.lower_bound(hits + highest * (self.draws - count), self.draws)
 
 
-def _lower(hits: np.ndarray, count: int, alpha: float) -> np.ndarray:
+def _lower(hits: np.ndarray, count: int | np.ndarray, alpha: float) -> np.ndarray:
     from scipy.special import betaincinv
 
     return np.where(hits > 0, betaincinv(np.maximum(hits, 1e-9), count - hits + 1, alpha), 0.0)

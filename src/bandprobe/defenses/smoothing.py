@@ -52,7 +52,10 @@ class Smoothing(Defense):
         return torch.cat([scores, scores.topk(2).values[:, 1:] + scores.new_tensor(self.leads)[leading, None]], 1)
 
     def review(self, inner: Pipeline, images: Tensor) -> list[str]:
-        text = "When its votes are in doubt, smoothing gives no answer. That counts as an error, unless reject is {}."
+        text = (
+            "When its votes are in doubt, smoothing gives no answer, which is output {0}. On a clean image that is not "
+            "correct. Under attack it is a win for the attacker, except with reject={0}."
+        )
         return [text.format(inner.model.classes)] * self.abstains
 
 

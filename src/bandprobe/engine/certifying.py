@@ -1,5 +1,6 @@
 """One shard of a certification: count votes until each radius is decided, and then attack what was not proven."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bandprobe.attacks.criterion import pick
+from bandprobe.attacks.problem import Oracle
 from bandprobe.core.devices import commonest
+from bandprobe.core.errors import InputError
 from bandprobe.core.fingerprints import row_digests
 from bandprobe.core.randomness import Draws, seed_globals
 from bandprobe.core.rows import slices
@@ -22,7 +26,7 @@ from bandprobe.models.adapter import predictions
 from bandprobe.threat.region import Region
 from bandprobe.views.randomness import differ
 
-JUDGING_VOTES = 200  # on an attacked image
+JUDGING_VOTES = 1600  # on an attacked image, at most. More would show narrower losses too
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,31 @@ class Ballot:
         self.limit, self.outputs = model.limit, model.scores(probe).shape[1]
         # Randomness that is not keyed by the row may be shared by a batch, whose votes then are not independent.
         self.independent = not differ(model.scores(probe, 1), model.scores(probe, 2))
+        pairs = (torch.cat([probe[:1], torch.full_like(probe[:1], level)]) for level in (0.0, 1.0))
+        if model.repeatable and differ(*(self._first_logits(each) for each in pairs), 1e-3):
+            raise InputError(
+                "An image's scores depend on the others in its batch, so its votes would prove nothing. Put the model "
+                "in eval mode, or certify and deploy it with a batch size of 1."
+            )
+
+    def _first_logits(self, images: Tensor) -> Tensor:
+        seed_globals(0, [images.device])
+        draws = Draws.of(0, torch.arange(len(images), device=images.device))
+        return Oracle(functools.partial(self.smoothing.noisy_logits, self.inner), self.limit).logits(images, draws)[:1]
+
+    def outvoted(self, images: Tensor, labels: Tensor, draws: Draws, alpha: float) -> Tensor:
+        """On which images another class is shown to beat the label. A tie by chance is no break."""
+        test, cast = SequentialTest(alpha, JUDGING_VOTES), 0
+        votes = torch.zeros(len(images), self.outputs + 1, dtype=torch.long, device=images.device)
+        lost, rows = np.zeros(len(images), dtype=bool), torch.arange(len(images), device=images.device)
+        for look in test.looks:
+            votes[rows] += self.votes(images[rows], draws[rows], cast, look)
+            own = pick(votes[rows], labels[rows]).cpu().numpy()
+            rival, cast = votes[rows].scatter(1, labels[rows, None], 0).amax(1).cpu().numpy(), look
+            lost[rows.cpu().numpy()] = beaten = test.outnumbers(rival, own, look)
+            if not len(rows := rows[torch.from_numpy(~beaten & ~test.outnumbers(own, rival, look)).to(rows.device)]):
+                break
+        return torch.from_numpy(lost).to(images.device)
 
     def votes(self, images: Tensor, draws: Draws, first: int, stop: int) -> Tensor:
         """Of the votes from `first` to `stop`, as (images, outputs + 1). The last column counts NaN."""
@@ -106,13 +135,14 @@ def certification_shard(run: Run, keys: Keys, batch: Batch) -> Shard:
 def _unbroken(start: Evaluation, ballot: Ballot, labels: Tensor, right: Tensor, proven: Tensor) -> Tensor:
     """As (images, radii). From the smallest radius up, since what is broken there is broken at every larger one."""
     run, standing, columns = start.run, right.clone(), []
+    alpha, wrong = run.spec.certification.test.alpha, (~right).nonzero()[:, 0]
+    standing[wrong] = ~ballot.outvoted(start.clean[wrong], labels[wrong], start.draws[wrong].fork("judge"), alpha)
     whole = run.judge.watching(replace(start.problem, criterion=replace(start.criterion, labels=labels)))
     for place, threat in enumerate(run.spec.threats):
         for number, attacker in enumerate(run.attackers):
             if threat.eps and len(rows := (standing & ~proven[:, place]).nonzero()[:, 0]):
                 problem = replace(whole, region=Region(threat, start.clean))[rows].fork(place, number)
                 images = attacker.craft(problem).images
-                votes = ballot.votes(images, problem.draws.fork("judge"), 0, JUDGING_VOTES)
-                standing[rows] = votes.argmax(1) == labels[rows]
+                standing[rows] = ~ballot.outvoted(images, labels[rows], problem.draws.fork("judge"), alpha)
         columns.append(standing.clone())
     return torch.stack(columns, 1)

@@ -130,7 +130,8 @@ class Run:
             self.detector.outputs(self.model.pipeline, sample.region.clean, sample.draws)
         if (reject := self.spec.reject) is not None:
             outputs = self.model.scores(sample.region.clean).shape[1]
-            if reject >= outputs or outputs < 3:
+            # In a study, the cells that never give no answer stand beside those that do.
+            if (reject >= outputs or outputs < 3) and not (self.spec.in_grid and reject == outputs):
                 raise InputError(
                     f"reject is {reject}, and the model's outputs run from 0 to {outputs - 1}. Name the one that "
                     "means no answer, beside at least two classes."

@@ -80,7 +80,10 @@ def summarise_certificates(whole: Shard, described: dict[str, Any], reach: float
     ]
     findings = findings_of(whole)
     if settings["radii"][-1] >= reach:
-        text = f"{settings['draws']:,} votes can prove no radius of {reach:.3g} or more. That takes a larger sigma."
+        limit = f"beyond {reach:.3g}" if reach else "at all"
+        text = (
+            f"With at most {counted(settings['draws'], 'vote')}, no radius {limit} can be proven. Raise draws or sigma."
+        )
         findings.append(Finding("beyond_reach", text))
     clean, bare = (rate_of(columns[name], first)["accuracy"] for name in ("clean", "bare"))
     if whole.labelled and clean < bare / 2:

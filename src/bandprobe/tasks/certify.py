@@ -68,10 +68,10 @@ def certify(
     if isinstance(draws, bool) or not isinstance(draws, Integral) or not 1 <= draws <= MOST_DRAWS:
         raise InputError(f"draws is {quoted(draws)}. Give a whole number from 1 to {MOST_DRAWS:,}.")
     sigma, test = float(sigma), SequentialTest(float(alpha), int(draws))
-    given = [round(sigma * each, 12) for each in USUAL_RADII] if radii is None else np.ravel(np.array(radii, object))
-    if not len(given) or any(each is None for each in given):
-        raise InputError("There is no radius to prove. Give some, such as radii=[0.25, 0.5].")
-    threats, attacks = as_threats([Threat(each, "l2") for each in given]), attack not in (None, "none")
+    given = [round(sigma * each, 12) for each in USUAL_RADII] if radii is None else np.ravel(radii)
+    if not len(given) or not all(isinstance(each, Real) and 0 <= float(each) < math.inf for each in given):
+        raise InputError(f"The radii are {quoted(radii)}. Give numbers of 0 or more, such as [0.25, 0.5].")
+    threats, attacks = as_threats([Threat(float(each), "l2") for each in given]), attack not in (None, "none")
     model, behind = _unsmoothed(model, defense, sigma)
     spec = RunSpec(
         ModelSpec(model, assume=listed(assume), keep_mode=keep_mode), DataSpec(data), threats,
