@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 import torchattacks
 from helpers import Wrapped, patterns, snapshot, trained_net
+from torch.nn.utils import prune
 
 import bandprobe as bp
 from bandprobe.tasks import attacker as module
@@ -31,6 +32,9 @@ def test_it_follows_weights_that_change_in_any_way(net, data, path):
         lambda: net[0].weight.data.mul_(-1),
         lambda: net[1].running_mean.add_(0.3),
         lambda: net.load_state_dict(other.state_dict(), assign=True),
+        lambda: net[0].register_forward_hook(lambda *call: -call[2]),
+        lambda: prune.l1_unstructured(net[0], "weight", 0.3),
+        lambda: net.insert(2, torch.nn.Tanh()),
     ]
     for change in changes:
         change()
@@ -51,6 +55,30 @@ def test_it_runs_in_the_mode_of_the_moment_and_leaves_the_model_alone(net, data,
     net[1].register_forward_hook(lambda layer, *_: modes.append(layer.training))
     attack(x, y)
     assert modes == [True]
+
+
+def test_it_follows_a_flag_that_switches_layers(net, data, path):
+    class Switched(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.spare, self.use_spare = net.double(), torch.nn.BatchNorm2d(8).double(), False
+
+        def forward(self, x):
+            return self.net[2:]((self.spare if self.use_spare else self.net[1])(self.net[0](x)))
+
+    model, (x, y) = Switched().eval(), data
+    attack = bp.attacker(model, THREAT, "fgsm")
+    attack(x.double(), y)
+    model.use_spare = True
+    assert agreement(attack(x.double(), y), torchattacks.FGSM(model, 0.05)(x.double(), y)) > 0.99
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_keeps_its_statistics(net, data):
+    model = torch.jit.script(net.train())
+    before = {name: each.tolist() for name, each in model.state_dict().items()}
+    bp.attacker(model, THREAT)(data[0][:2], data[1][:2])
+    assert {name: each.tolist() for name, each in model.state_dict().items()} == before
 
 
 def test_the_checks_are_made_once_and_repair_the_gradient(net, data):

@@ -322,6 +322,20 @@ def test_screening_finds_a_steep_rival_far_down_the_ranking(norm):
     assert sum(result.summary["passes"].values()) < 25 * 200
 
 
+def test_a_rough_landscape_gets_restarts_on_every_image():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        layers = [nn.Linear(36, 36) for _ in range(6)]
+        for layer in layers:
+            nn.init.normal_(layer.weight, std=0.3)
+        model = nn.Sequential(
+            nn.Flatten(), *(each for layer in layers for each in (layer, nn.Tanh())), nn.Linear(36, 4)
+        )
+        x, threat = torch.rand(200, 1, 6, 6), bp.Threat(0.03)
+    thorough = bp.evaluate(model.eval(), x, threat, attack="apgd(50, loss=margin, rivals=3, restarts=3)")
+    assert 0 < bp.evaluate(model, x, threat).robust_accuracy <= thorough.robust_accuracy + 0.005
+
+
 def test_screening_widens_where_the_clean_gradient_is_too_flat():
     model, x, y = linear_problem(64, seed=2)
     eps, weight = float(linear_distances(model, x, y, "linf").median()), model[1].weight.detach()

@@ -33,7 +33,8 @@ def assert_same(first, second, x, tolerance=2e-3):
 @pytest.mark.parametrize("size", [(16, 16), (15, 22)])
 def test_the_stem_equals_the_convolution(kernel, stride, padding, size):
     layer = nn.Conv2d(3, 6, kernel, stride, padding).requires_grad_(False)
-    assert_same(layer, Stem(layer), torch.randn(2, 3, *size, generator=generator()))
+    assert_same(layer, Stem(layer), x := torch.randn(2, 3, *size, generator=generator()))
+    assert_same(*(torch.autocast("cpu")(each) for each in (layer, Stem(layer))), x, 0.02)
 
 
 @pytest.mark.parametrize("shape", [(2, 5, 6), (2, 3, 4, 6), (1, 1, 6)])

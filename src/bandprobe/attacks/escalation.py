@@ -47,6 +47,7 @@ class Challenger:
     run: Callable[[Campaign, str, Tensor, int], Found]
     reach: float = 0.0  # in shares of the clean margin
     effort: int = 2
+    trust: float = 0.0  # the multiple of its largest gain that stays within its reach
 
     def challenge(self, campaign: Campaign, rows: Tensor, effort: int) -> tuple[Tensor, int]:
         """How far it lowered each row's margin (negative if it did worse), and how many images it broke."""
@@ -164,7 +165,9 @@ def _sweep(campaign: Campaign, challenger: Challenger) -> int:
     distance = campaign.distance(rows)
     gain, broken = challenger.challenge(campaign, rows, challenger.effort)
     furthest = float(distance[campaign.found.margin[rows] < 0].max()) if broken else 0.0
-    challenger.reach = max(min(challenger.reach / 2, 0.5, 4 * float(gain.max())), 1.25 * furthest)
+    # What it gained on one image it may gain on another, so it keeps in reach all that so much would break.
+    gained = float(gain.max())
+    challenger.reach = max(min(challenger.reach / 2, 0.5, 4 * gained), 1.25 * furthest, challenger.trust * gained)
     challenger.effort = min(challenger.effort * 2, MAX_EFFORT)
     return broken
 
@@ -202,6 +205,9 @@ def _gradients_mislead(campaign: Campaign, challengers: list[Challenger]) -> boo
             # A band smears Square's windows, so there it goes on only as far as it has shown that it can.
             if challenger.stage != BY_SCORES or rippled or campaign.problem.region.band is None:
                 challenger.reach = reach
+        if campaign.problem.oracle.exact and not campaign.nearly_linear:
+            # With many local optima, how near one search came says little about the next, so every image gets another.
+            challengers[0].reach, challengers[0].trust = torch.inf, 2.0
         if rippled:
             challengers.insert(0, Challenger("smoothed gradients", _smoothed, torch.inf))
         if float(campaign.distance(survivors).median()) > 0.9:

@@ -21,15 +21,18 @@ from bandprobe.engine.attacker import Attacker
 from bandprobe.engine.run import Run
 from bandprobe.engine.session import Plan, Session
 from bandprobe.engine.spec import DataSpec, ModelSpec, RunSpec, as_threats
+from bandprobe.models.adapter import Adapter
 from bandprobe.models.classifier import first_weight
 from bandprobe.models.loading import as_model
 from bandprobe.threat.region import Region
 from bandprobe.threat.threat import Threat
 from bandprobe.views.bfloat16 import InBfloat16, in_bfloat16
-from bandprobe.views.fast import Rewrite, checked_rewrite
+from bandprobe.views.fast import TOLERANCE, Rewrite, checked_rewrite
+from bandprobe.views.randomness import differ
 
 # From passes over so many pixels in a call, it pays to make the fast copy anew, and to convert that to bfloat16.
 FAST_PIXELS, COARSE_PIXELS = 32 * 32**2, 96 * 32**2
+CHECKED_PASSES = 24
 
 
 def attacker(
@@ -37,7 +40,8 @@ def attacker(
 ) -> "LoopAttack":
     """A function of images and labels that attacks the model as it is at each call, for a training loop.
 
-    The first call checks the model, as `craft` does. Every call uses the weights and the mode of the moment, runs
+    The first call checks the model, as `craft` does, and so does one after its layers or hooks have changed.
+    Every call uses the weights and the mode of the moment, runs
     every step from a fresh start, and leaves the model's statistics and gradients alone.
 
     Args:
@@ -69,14 +73,14 @@ class LoopAttack:
                 "model, as bandprobe.load_model(model, mean=..., std=...) does."
             )
         key = images.shape[1:], images.dtype, images.device
-        if key not in self.ready:
+        if key not in self.ready or self.ready[key].is_stale():
             self.ready[key] = _Ready(self.spec, images)
         ready = self.ready[key]
         run = ready.run
         ids = torch.arange(len(images), device=run.device)
         draws = Draws.of(int(torch.randint(2**62, (), generator=self.generator, device=CPU)), ids)
 
-        with torch.inference_mode(False), torch.no_grad(), ready.at_present(len(images), draws) as attacker:
+        with torch.inference_mode(False), torch.no_grad(), ready.at_present(images, draws) as attacker:
             clean = images.detach().to(run.device, torch.promote_types(images.dtype, torch.float32), copy=True)
             classes = attacker.oracle.logits(clean, draws).argmax(1) if labels is None else as_labels(labels)
             if len(classes) != len(images):
@@ -106,33 +110,52 @@ class _Ready:
             self.coarse, network, probe = False, run.model.pipeline.model, run.model.probe
             if run.model.ordinary and (found := checked_rewrite(network, probe[:2], network(probe[:2]))):
                 self.rewrite, self.coarse = found[0], in_bfloat16(found[1], probe[:2]) is not None
+        self.structure = _structure(self.modules)
+
+    def is_stale(self) -> bool:
+        return _structure(self.modules) != self.structure
 
     @contextmanager
-    def at_present(self, images: int, draws: Draws) -> Iterator[Attacker]:
+    def at_present(self, images: Tensor, draws: Draws) -> Iterator[Attacker]:
         """The attacker for the model's weights and mode of the moment."""
-        attacker, network = self.attacker, self.run.model.pipeline.model
-        training = [each for each in self.modules if getattr(each, "training", False)]
-        pixels = images * attacker.attack.estimate() * self.run.model.probe.shape[-2:].numel()
+        attacker, training = self.attacker, [each for each in self.modules if getattr(each, "training", False)]
         with _statistics_kept(training), ExitStack() as stack:
             if self.run.model.random:  # an attack may then seed the global generators
                 stack.enter_context(kept_random_state([self.run.device]))
                 seed_globals(draws.global_seed(), [self.run.device])
-            if self.rewrite and pixels >= FAST_PIXELS:
-                # The trace was made in eval mode, and says nothing of another.
-                model = (replace(self.rewrite, pairs=[]) if training else self.rewrite)(network.model)
-                quick = network.around(InBfloat16(model) if self.coarse and pixels >= COARSE_PIXELS else model)
+            if quick := self._fast_copy(images, bool(training)):
                 attacker = replace(attacker, oracle=replace(attacker.oracle, classify=lambda x, _: quick(x)))
             yield attacker
+
+    def _fast_copy(self, images: Tensor, training: bool) -> Adapter | None:
+        network, passes = self.run.model.pipeline.model, len(images) * self.attacker.attack.estimate()
+        pixels = passes * images.shape[-2:].numel()
+        if not self.rewrite or pixels < FAST_PIXELS:
+            return None
+        # Which layer feeds which was traced in eval mode, and a flag may have changed it since. So layers are joined
+        # only in that mode, and only if a check pays and passes.
+        model = None if training or passes < CHECKED_PASSES else self.rewrite(network.model)
+        if model is None or differ(network(images[:1]), network.around(model)(images[:1]), TOLERANCE):
+            model = replace(self.rewrite, pairs=[])(network.model)
+        return network.around(InBfloat16(model) if self.coarse and pixels >= COARSE_PIXELS else model)
+
+
+def _structure(modules: list[nn.Module]) -> list[object]:
+    """What the checks rest on: which layers there are, and their hooks."""
+    return [
+        (*each._modules.values(), *each._forward_hooks, *each._forward_pre_hooks, type(each))
+        for each in modules
+        if not isinstance(each, torch.jit.ScriptModule)
+    ]
 
 
 @contextmanager
 def _statistics_kept(modules: list[nn.Module]) -> Iterator[None]:
-    """The modules update copies of their buffers, so a graph that holds the real ones stays valid."""
-    own = [(module, module._buffers) for module in modules if module._buffers]
-    for module, buffers in own:
-        vars(module)["_buffers"] = {name: each if each is None else each.clone() for name, each in buffers.items()}
+    saved = [(each, name, own, own.clone()) for each in modules for name, own in each.named_buffers(recurse=False)]
     try:
         yield
     finally:
-        for module, buffers in own:
-            vars(module)["_buffers"] = buffers
+        for module, name, buffer, values in saved:
+            buffer.data.copy_(values)  # unseen by autograd, so a graph that holds the buffer stays valid
+            if getattr(module, name) is not buffer:
+                setattr(module, name, buffer)
