@@ -328,9 +328,8 @@ def test_a_rough_landscape_gets_restarts_on_every_image():
         layers = [nn.Linear(36, 36) for _ in range(6)]
         for layer in layers:
             nn.init.normal_(layer.weight, std=0.3)
-        model = nn.Sequential(
-            nn.Flatten(), *(each for layer in layers for each in (layer, nn.Tanh())), nn.Linear(36, 4)
-        )
+        hidden = (each for layer in layers for each in (layer, nn.Tanh()))
+        model = nn.Sequential(nn.Flatten(), *hidden, nn.Linear(36, 4))
         x, threat = torch.rand(200, 1, 6, 6), bp.Threat(0.03)
     thorough = bp.evaluate(model.eval(), x, threat, attack="apgd(50, loss=margin, rivals=3, restarts=3)")
     assert 0 < bp.evaluate(model, x, threat).robust_accuracy <= thorough.robust_accuracy + 0.005

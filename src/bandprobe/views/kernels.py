@@ -72,9 +72,8 @@ class Stem(StandIn):
 
     def _transposed(self, gradient: Tensor, size: torch.Size) -> Tensor:
         reach = [side - 1 for side in self.phases.shape[-2:]]
-        padded = F.pixel_shuffle(
-            F.conv2d(gradient.to(self.phases), self.phases, padding=reach).contiguous(), self.factor
-        )
+        phases = F.conv2d(gradient.to(self.phases), self.phases, padding=reach)  # autocast may have rounded it
+        padded = F.pixel_shuffle(phases.contiguous(), self.factor)
         top, left = map(int, self.layer.padding)
         return F.pad(padded, (-left, size[1] + left - padded.shape[3], -top, size[0] + top - padded.shape[2]))
 
