@@ -274,11 +274,11 @@ def finish_exactly(campaign: Campaign) -> None:
     """For a costly random defence: steps on its sketch, and then on all of it, for as long as either pays."""
     oracle, fall = campaign.problem.oracle, 0.0
     whole = replace(oracle, sketch=None)
-    for stage, view, steps, draws in [("more draws", None, 15, 2), *[("exact steps", whole, 12, 1)] * MAX_EXACT]:
+    for stage, view, steps, draws in [("more draws", None, 20, 2), *[("exact steps", whole, 24, 1)] * MAX_EXACT]:
         rows = campaign.survivors()
         # An image that is already wrong in nearly every draw has little more to give.
         rows = rows[(campaign.distance(rows) < 0.1) & (campaign.found.margin[rows] > -2 * campaign.spread[rows])]
-        before, attack = campaign.expected_survivors(), GradientAttack(steps, Cosine(0.3), (Momentum(0.8),))
+        before, attack = campaign.expected_survivors(), GradientAttack(steps, Cosine(0.4), (Momentum(0.9),))
         campaign.attempt(stage, attack, rows, start=campaign.found.point[rows], draws=draws, view=view)
         fall = before - campaign.expected_survivors()
         if view and fall < max(0.04 * len(campaign.problem), 1.0):
