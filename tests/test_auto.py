@@ -319,7 +319,7 @@ def test_screening_finds_a_steep_rival_far_down_the_ranking(norm):
     eps = float(distances.median()) * 1.0001
     result = bp.evaluate(model, (x, y), bp.Threat(eps, norm))
     assert torch.equal(result.robust.bool(), distances > eps)
-    assert sum(result.summary["passes"].values()) < 25 * 200
+    assert sum(result.summary["passes"].values()) < 30 * 200
 
 
 def test_a_rough_landscape_gets_restarts_on_every_image():

@@ -48,8 +48,10 @@ class Ballot:
         self.limit, self.outputs = model.limit, model.scores(probe).shape[1]
         # Randomness that is not keyed by the row may be shared by a batch, whose votes then are not independent.
         self.independent = not differ(model.scores(probe, 1), model.scores(probe, 2))
-        pairs = (torch.cat([probe[:1], torch.full_like(probe[:1], level)]) for level in (0.0, 1.0))
-        if model.repeatable and differ(*(self._first_logits(each) for each in pairs), 1e-3):
+        beside_black, beside_white = (
+            self._first_logits(torch.cat([probe[:1], torch.full_like(probe[:1], level)])) for level in (0.0, 1.0)
+        )
+        if model.repeatable and differ(beside_black, beside_white, 1e-3):
             raise InputError(
                 "An image's scores depend on the others in its batch, so its votes would prove nothing. Put the model "
                 "in eval mode, or certify and deploy it with a batch size of 1."
