@@ -22,6 +22,7 @@ RIVALS = 9
 # A pair is searched if its gap is within so many falls, at first. Less saves passes, and leans more on `widen`.
 FIRST_REACH = 1.5
 SAFETY = 1.15  # by which the reach stays beyond the yields that were seen
+NEARLY_LINEAR = 1.35  # with no larger yields the later checks are smaller. More risks missing a rough model
 HOPELESS = 3.0  # with such yields the linear model says nothing, and every pair is searched
 ALWAYS = 2  # rivals that every image gets linearised
 UNSEEN = 1.5  # a further rival's fall may be at least so many times theirs
@@ -95,7 +96,7 @@ class Screen:
         # The less linear a model is, the further its rare pairs outdo the others.
         self.reach = self.reach.maximum(SAFETY * yields).clamp_min(common * max(SAFETY, common))
         self.reach[self.reach >= HOPELESS] = torch.inf
-        campaign.nearly_linear = common < 1.75 and float(seen.median()) > 0.4
+        campaign.nearly_linear = common < NEARLY_LINEAR and float(seen.median()) > 0.4
         return bool(self._wanted().any())
 
     def _wanted(self) -> Tensor:
