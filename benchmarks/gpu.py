@@ -118,9 +118,8 @@ def main():
     torch.backends.cudnn.allow_tf32 = True  # torch's default
     beside_peers(model, x, y, device, options.images / 1000)
     alone(model, x, y, device)
-    print(
-        f"\nTests: {'passed' if passed else 'FAILED'}. Precision: {'no verdict changed' if agree else 'CHANGED ONE'}."
-    )
+    outcome = "not run" if device != "cuda" else "passed" if passed else "FAILED"
+    print(f"\nTests: {outcome}. Precision: {'no verdict changed' if agree else 'A VERDICT CHANGED'}.")
     sys.exit(not (passed and agree))
 
 
