@@ -15,7 +15,7 @@ from bandprobe.attacks.problem import Oracle, Problem
 from bandprobe.attacks.square import Square
 from bandprobe.attacks.stages import STEADYING
 from bandprobe.attacks.steppers import Cosine
-from bandprobe.core.rows import choose
+from bandprobe.core.rows import choose, spread_out
 
 MOST, FEWEST = 24, 3  # images in a sample
 QUERIES, BISECTIONS = 40, 8
@@ -49,15 +49,11 @@ def gather(campaign: Campaign, views: Mapping[str, Oracle], size: int | None = N
     if not oracle.differentiable:
         text = "The model has no gradient, and a search by scores alone misses many weak images."
         campaign.doubt("no_gradient", f"{text} {SETTLE}")
-    _compare_weaker_attacks(campaign, _spread_out(torch.arange(count, device=campaign.done.device), size))
+    _compare_weaker_attacks(campaign, spread_out(torch.arange(count, device=campaign.done.device), size))
     standing = (campaign.found.margin >= 0).nonzero()[:, 0]
     if oracle.differentiable and len(standing):
         _check_views(campaign, standing, max(FEWEST, size // 2), [each for each in views.values() if each.judges])
     _check_breaks(campaign, views)
-
-
-def _spread_out(rows: Tensor, count: int) -> Tensor:
-    return rows[:: max(1, len(rows) // count)][:count]
 
 
 def _real(campaign: Campaign, rows: Tensor) -> Problem:
@@ -108,7 +104,7 @@ def _check_breaks(campaign: Campaign, views: Mapping[str, Oracle]) -> None:
         return
     # A view that came second may be the complete one, if it also breaks what the first did.
     name, count = late.most_common(1)[0]
-    rows = _spread_out(broken[torch.tensor([each is None for each in finders], device=broken.device)], MOST // 2)
+    rows = spread_out(broken[torch.tensor([each is None for each in finders], device=broken.device)], MOST // 2)
     if name in views and late.total() - count <= material:
         with campaign.charging("evidence"):
             point = LONG_TRY.search(_viewed(campaign, rows, views[name])).point if len(rows) else None
@@ -148,7 +144,7 @@ def _check_views(campaign: Campaign, standing: Tensor, size: int, others: list[O
     found: list[Soundness] = []
     for view in sorted([campaign.problem.oracle, *others], key=lambda each: each.echoes)[:MAX_VIEWS]:
         # A view of some other classifier passes on a few images by luck.
-        rows = _spread_out(standing, size if view.exact or view.costly or campaign.random else MOST)
+        rows = spread_out(standing, size if view.exact or view.costly or campaign.random else MOST)
         if not campaign.can_afford(len(rows) * 80 * min(view.draws, DRAWS)):
             return
         with campaign.charging("evidence"):

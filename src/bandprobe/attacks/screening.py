@@ -15,7 +15,7 @@ from bandprobe.attacks.campaign import Campaign
 from bandprobe.attacks.loop import GradientAttack
 from bandprobe.attacks.problem import Oracle, input_gradient
 from bandprobe.attacks.steppers import Fixed
-from bandprobe.core.rows import slices
+from bandprobe.core.rows import slices, spread_out
 
 STAGE = "linear steps"
 RIVALS = 9
@@ -79,7 +79,7 @@ class Screen:
             yield pairs[~campaign.done[pairs.rows]]
         if not self.audited:
             self.audited, rows = True, (~self.searched.any(1) & ~campaign.done).nonzero()[:, 0]
-            rows = rows[:: max(1, len(rows) // AUDITED)][:AUDITED]
+            rows = spread_out(rows, AUDITED)
             nearest = (self.gaps[rows] / self.falls[rows]).nan_to_num(torch.inf).argmin(1)
             yield Pairs(rows, self.rivals[rows, nearest], campaign.found.point[rows])
 

@@ -24,6 +24,11 @@ def slices(count: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
+def spread_out(rows: Tensor, count: int) -> Tensor:
+    """At most `count` of them, evenly spaced."""
+    return rows[:: max(1, len(rows) // count)][:count]
+
+
 def fitting(values: int, each: int, most: int, fewest: int = 1) -> int:
     """How many rows of `each` values to hold at once, so that they make about `values` in all."""
     return min(most, max(fewest, values // each))

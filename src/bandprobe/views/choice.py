@@ -73,7 +73,7 @@ class Views:
 
     def __init__(self, model: TestedModel, sample: Problem, surrogate: TestedModel | None) -> None:
         self.model, self.surrogate = model, surrogate
-        self.sample = sample[: max(2, 2**13 // model.probe.shape[-2:].numel())]  # of large images, two will do
+        self.sample = sample[: model.trial_images]
         self.get, self._tried = functools.cache(self._make), functools.cache(self._try)
 
     def choose(self, sample: Problem, assumed: str | None) -> Choice:

@@ -64,9 +64,7 @@ def own_view(model: TestedModel, defenses: tuple[Defense, ...] | None = None, fa
 def coarse_view(model: TestedModel, view: Oracle) -> Oracle | None:
     """The own view of a model with no defence, in bfloat16."""
     fast, _ = _fast(model)
-    found = model.once(
-        "bfloat16", lambda: in_bfloat16(fast, model.probe[: max(2, 2**13 // model.probe.shape[-2:].numel())])
-    )
+    found = model.once("bfloat16", lambda: in_bfloat16(fast, model.probe[: model.trial_images]))
     return found and replace(view, classify=Pipeline(found[0]), slack=view.slack + found[1])
 
 

@@ -40,9 +40,7 @@ class TestedModel:
     planned: int = 1000  # roughly the passes that attacks will make
     classifier: str | None = None  # the path of the bare network inside the model
     role: str = "model"
-    first_scores: Tensor | None = (
-        None  # the network's on the first image, if it is known to be smooth and deterministic
-    )
+    first_scores: Tensor | None = None  # on the first image, if the network is known to be smooth and deterministic
     random: bool = False
     repeatable: bool = True
     draws_numbers: bool = False
@@ -63,6 +61,11 @@ class TestedModel:
     @property
     def ordinary(self) -> bool:
         return self.first_scores is not None and not self.pipeline.defenses
+
+    @property
+    def trial_images(self) -> int:
+        """How many to try a view on. Of large images, two will do."""
+        return max(2, 2**13 // self.probe.shape[-2:].numel())
 
     def behind(self, defenses: tuple[Defense, ...]) -> "TestedModel":
         """The same network behind other defences."""
